@@ -58,6 +58,12 @@ class DecoderConfig:
             for layer in range(self.layers)
         )
 
+    @cached_property
+    def training_blocks(self) -> tuple[Layer, ...]:
+        mixers = [layer.mixer for layer in self.blocks]
+        shared = {mixer: mixer.for_training(mixers) for mixer in set(mixers)}
+        return tuple(Layer(shared[mixer], mlp) for mixer, mlp in self.blocks)
+
     def attention_of(self, layer: int) -> Attention:
         return self.attention[layer % len(self.attention)]
 

@@ -26,8 +26,8 @@ from edtrainer.sharding.mesh import platform_of
 from edtrainer.sharding.rules import constrain
 
 # Runs a token mixer, on packed rows or over a cache:
-# (mixer, scope, x, what the mixer prepared, the layer's number, cache) -> (output, cache)
-Mix = Callable[[TokenMixer, Scope, Hidden, Any, Array, Any], tuple[Hidden, Any]]
+# (mixer, scope, x, what the mixer prepared, cache) -> (output, cache)
+Mix = Callable[[TokenMixer, Scope, Hidden, Any, Any], tuple[Hidden, Any]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Decoder:
     ) -> tuple[Hidden, dict[str, WeightedSum]]:
         """Return the final hidden states, and for an MoE the balancing loss and each layer's load."""
 
-        def mix(mixer: TokenMixer, scope: Scope, x: Hidden, prepared: Any, *_: Any) -> tuple[Hidden, None]:
+        def mix(mixer: TokenMixer, scope: Scope, x: Hidden, prepared: Any, _: None) -> tuple[Hidden, None]:
             return mixer.forward(scope, x, prepared, segments), None
 
         hidden, _, use = self.run(params, tokens, positions, mix, None, segments > 0)
@@ -82,14 +82,15 @@ class Decoder:
         """Return the final hidden states, the cache, and how the `real` tokens used each layer's experts."""
         config, experts = self.config, self.config.experts
         positions = constrain(positions, self.mesh, "batch", "seq")
-        mixers = dict.fromkeys(layer.mixer for layer in config.blocks)
+        layers = config.training_blocks if cache is None else config.blocks
+        mixers = dict.fromkeys(layer.mixer for layer in layers)
         prepared = {mixer: mixer.prepare(positions) for mixer in mixers}
 
         def layer(blocks: Layer, arrays: Params, number: Array, carry: tuple) -> tuple:
-            (x, cache, use), (mixer, mlp), scope = carry, blocks, self._scope(arrays)
+            (x, cache, use), (mixer, mlp), scope = carry, blocks, self._scope(arrays, number)
             x = checkpoint_name(x, "layer_input")
 
-            out, cache = mix(mixer, scope, norm(scope, x, "attention_norm"), prepared[mixer], number, cache)
+            out, cache = mix(mixer, scope, norm(scope, x, "attention_norm"), prepared[mixer], cache)
             x = checkpoint_name(x + post_norm(scope, out, "attention_output"), "after_attention")
 
             out, used = mlp.forward(scope, norm(scope, x, "mlp_norm"), real)
@@ -99,10 +100,10 @@ class Decoder:
                 use = lax.dynamic_update_index_in_dim(use, used, index_in(experts.layers, number), 0)
             return x, cache, use
 
-        outer = self._scope(params)
+        outer = self._scope(params, jnp.int32(0))
         use = jnp.zeros((len(experts.layers), 2, len(tokens), experts.count)) if experts else None
         x = outer.residual(self._embed(params, tokens, positions))
-        scan = LayerScan(config.blocks, self.frozen, self.trained, self.remat, platform_of(self.mesh))
+        scan = LayerScan(layers, self.frozen, self.trained, self.remat, platform_of(self.mesh))
         x, cache, use = scan(layer, params, (x, cache, use))
         return norm(outer, x, "final_norm"), cache, use
 
@@ -126,8 +127,10 @@ class Decoder:
             x += look_up(params["positions"], (None, "hidden"), positions, self.mesh, self.dtype)
         return x.astype(self.dtype)
 
-    def _scope(self, arrays: Params) -> Scope:
+    def _scope(self, arrays: Params, layer: Array) -> Scope:
         weights = describe_weights(self.config) | self.frozen | self.trained
         axes = {in_layer(name): weight.axes[bool(weight.layers) :] for name, weight in weights.items()}
         lora_scale = self.tuning.lora.scale if self.tuning.lora else 0.0
-        return Scope(self.config, self.mesh, self.dtype, self.kernels, arrays, axes, lora_scale, assemble)
+        return Scope(
+            self.config, self.mesh, self.dtype, self.kernels, arrays, axes, lora_scale, assemble, layer
+        )

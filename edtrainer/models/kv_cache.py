@@ -62,11 +62,9 @@ def advance(
     sizes = 1, 1, decoder.dtype, platform_of(mesh)
     stacks = _describe(config, *sizes)
 
-    def mix(
-        mixer: TokenMixer, scope: Scope, x: Hidden, prepared: Any, layer: Array, cache: Cache
-    ) -> tuple[Hidden, Cache]:
+    def mix(mixer: TokenMixer, scope: Scope, x: Hidden, prepared: Any, cache: Cache) -> tuple[Hidden, Cache]:
         own = {name: cache[name] for name in mixer.cache(config, *sizes)}
-        index = index_in(stacks[next(iter(own))].layers, layer) if own else layer
+        index = index_in(stacks[next(iter(own))].layers, scope.layer) if own else scope.layer
         out, own = mixer.step(scope, x, prepared, own, Cursor(index, slot, positions))
         return out, cache | own
 

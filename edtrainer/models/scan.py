@@ -1,7 +1,7 @@
 """Scan the layers, so that the program does not grow with depth.
 
-Like layers in a row are a run, which is one scan. Runs that repeat, as Gemma 3's five windowed layers and one
-full one do, are a cycle, which is a scan around theirs. The weights stay stacked by name however the layers
+Like layers in a row are a run, which is one scan. Runs that repeat, as three recurrent layers and one of
+attention do, are a cycle, which is a scan around theirs. The weights stay stacked by name however the layers
 are cut, so a checkpoint does not depend on it.
 """
 

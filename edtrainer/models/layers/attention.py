@@ -1,9 +1,11 @@
 """Causal self-attention as a token mixer: GQA, RoPE, sliding windows and a KV cache."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -52,6 +54,18 @@ class Attention(TokenMixer):
             weights |= dict.fromkeys(("query_norm", "key_norm"), Weight.of("norm", (config.head_size, None)))
         return weights | {"output": Weight.of("matrix", hidden, (query, "heads"))}
 
+    def for_training(self, mixers: Sequence[TokenMixer]) -> TokenMixer:
+        alike = [
+            each
+            for each in mixers
+            if isinstance(each, Attention)
+            and each.rope
+            and replace(each, rope=self.rope, window=self.window) == self
+        ]
+        if not self.rope or len(set(alike)) == 1:
+            return self
+        return _Alternating(None, None, tuple(each if each in alike else alike[0] for each in mixers))
+
     def prepare(self, positions: PerToken) -> Angles:
         return self.rope.angles(positions) if self.rope else None
 
@@ -97,6 +111,28 @@ class Attention(TokenMixer):
         # A TPU pads each head of the kernel's output to whole lanes.
         out_dim = config.head_size + (-config.head_size % 128 if platform == "tpu" else 0)
         return (config.heads + 2 * config.kv_heads) * config.head_size + config.heads * out_dim
+
+
+@dataclass(frozen=True)
+class _Alternating(Attention):
+    """Layers that differ only in RoPE and window, as Gemma's do. They compile once, with a switch."""
+
+    of_layers: tuple[Any, ...] = ()
+
+    def prepare(self, positions: PerToken) -> Any:
+        return [rope.angles(positions) for rope in dict.fromkeys(each.rope for each in self.of_layers)]
+
+    def forward(self, scope: Scope, x: Hidden, prepared: Any, segments: PerToken) -> Hidden:
+        def choose(values: list) -> tuple[Array, list]:
+            distinct = list(dict.fromkeys(values))
+            return jnp.array([distinct.index(value) for value in values])[scope.layer], distinct
+
+        rope, _ = choose([each.rope for each in self.of_layers])
+        heads = _project(scope, x, jax.tree.map(partial(lax.select_n, rope), *prepared))
+        window, windows = choose([each.window for each in self.of_layers])
+        kernel = partial(attend, scope.kernels.attention, scope.mesh, softcap=scope.config.attention_softcap)
+        mixed = lax.switch(window, [partial(kernel, window=each) for each in windows], *heads, segments)
+        return scope.linear(mixed.reshape(*x.shape[:2], -1), "output")
 
 
 def _project(scope: Scope, x: Hidden, angles: Angles) -> tuple[Heads, Heads, Heads]:

@@ -4,6 +4,7 @@ A block is a frozen dataclass of its own settings. Layers whose blocks are equal
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
@@ -42,6 +43,10 @@ class Block(ABC):
 
 class TokenMixer(Block):
     """The block through which a token sees earlier ones, such as attention."""
+
+    def for_training(self, mixers: Sequence["TokenMixer"]) -> "TokenMixer":
+        """Return a mixer whose `forward` also serves unlike layers among `mixers`, to compile fewer."""
+        return self
 
     def prepare(self, positions: PerToken) -> Any:
         """Compute once what all layers with this mixer share, such as RoPE's angles."""

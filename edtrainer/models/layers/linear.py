@@ -32,6 +32,8 @@ class Scope:
     lora_scale: float
     # (arrays, name, dtype) -> the weight, from its quantised codes or its trained slices.
     assemble: Callable[[Params, str, str], Array]
+    # The layer's number.
+    layer: Array
 
     def linear(self, x: Float[Array, "batch seq inputs"], name: str) -> Float[Array, "batch seq outputs"]:
         """Apply the matrix `name`, with its LoRA adapter and its bias if it has them."""
