@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from edtrainer.config.update_rule import UpdateRule
 from edtrainer.engine.state import TrainState, initial_state
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
 from edtrainer.models.weights import random_params
 from edtrainer.objectives.program import train_program
+from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning.detect import detect_machine
 from edtrainer.planning.kernels import choose_kernels
 from edtrainer.planning.layouts import Constraints, rank_layouts

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import model_validator
 
 from edtrainer.config.base import Options, option
-from edtrainer.config.update_rule import OPTIMIZERS, UpdateRule
+from edtrainer.optimizers.rule import OPTIMIZERS, UpdateRule
 
 if TYPE_CHECKING:
     OptimizerName = str

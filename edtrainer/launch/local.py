@@ -1,5 +1,6 @@
 """Run one command as several hosts on this machine, joined over loopback."""
 
+import argparse
 import contextlib
 import ctypes
 import signal
@@ -9,10 +10,11 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from typing import IO
+from typing import IO, Any
 
 from edtrainer.data.children import cause_of_death
 from edtrainer.io.terminal import say
+from edtrainer.launch.command import Command, at_least, print_commands, subcommand
 from edtrainer.launch.endings import CLEAN, overall_status
 
 GRACE_SECONDS = 10.0
@@ -21,6 +23,23 @@ _PR_SET_PDEATHSIG = 1
 _PASSED_ON = {signal.SIGINT: signal.SIGINT, signal.SIGTERM: signal.SIGTERM, signal.SIGHUP: signal.SIGTERM}
 
 Host = subprocess.Popen[bytes]
+
+
+def add_command(group: Any) -> None:
+    add = subcommand(group, "local", "Run several hosts as processes on this machine.", _launch)
+    add("--hosts", type=at_least(1), required=True, metavar="N", help="How many processes to start.")
+    add(
+        "--devices-per-host",
+        type=at_least(1),
+        default=1,
+        metavar="N",
+        help="CPU devices or GPUs; default 1.",
+    )
+
+
+def _launch(given: argparse.Namespace, command: Command) -> int:
+    commands = host_commands(command.on_this_python, given.hosts, given.devices_per_host)
+    return print_commands(commands) if given.dry_run else run_hosts(commands)
 
 
 def host_commands(command: Sequence[str], count: int, devices_per_host: int) -> list[list[str]]:

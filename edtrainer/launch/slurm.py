@@ -1,14 +1,47 @@
 """Write the batch script that runs a command on a SLURM cluster."""
 
+import argparse
 import os
 import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from edtrainer.io.errors import Interrupted, UserError
+from edtrainer.io.terminal import printable, say
+from edtrainer.launch.command import Command, at_least, subcommand
 
 # sbatch reads its directives with rules of its own, so nothing that needs quoting is let in.
 _DIRECTIVE = re.compile(r"--[a-z][a-z-]*(=[\w@%+=:,./&|*\[\]-]+)?")
+
+
+def add_command(group: Any) -> None:
+    add = subcommand(group, "slurm", "Write a batch script for sbatch.", _launch)
+    add("--nodes", type=at_least(1), required=True, metavar="N", help="How many machines to ask for.")
+    add("--gpus-per-node", type=at_least(0), required=True, metavar="N", help="Each gets a task; 0 for CPUs.")
+    add("--cpus-per-task", type=at_least(1), default=8, metavar="N", help="Default: 8.")
+    add("--sbatch", action="append", default=[], metavar="OPTION", help="As in --sbatch=--time=4:00:00.")
+    add("--script", default="edtrainer.sbatch", metavar="FILE", help="Default: edtrainer.sbatch.")
+
+
+def _launch(given: argparse.Namespace, command: Command) -> int:
+    command.check()
+    script = batch_script(
+        command.on_this_python, given.nodes, given.gpus_per_node, given.cpus_per_task, given.sbatch
+    )
+    if given.dry_run:
+        print(printable(script), end="")
+        return 0
+    path, content = Path(given.script), os.fsencode(script)
+    try:
+        if path.exists() and path.read_bytes() != content:
+            raise UserError(f"--script: {path} exists, and is left alone. Remove it, or choose another name.")
+        path.write_bytes(content)
+    except OSError as error:
+        raise UserError(f"--script: {path} cannot be written ({error.strerror}). Choose another.") from None
+    say(f"Next: sbatch {shlex.quote(str(path))}")
+    return 0
 
 
 def batch_script(

@@ -6,9 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from edtrainer.config.update_rule import UpdateRule
 from edtrainer.engine.compiler import compile_step
-from edtrainer.engine.optimizers import ParameterKind, build_optimizer
 from edtrainer.engine.state import TrainState, abstract_state
 from edtrainer.engine.step import make_train_step
 from edtrainer.models.decoder import Decoder
@@ -16,6 +14,8 @@ from edtrainer.models.weights import Params, abstract
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.objectives.reference_table import as_arrays
+from edtrainer.optimizers.rule import UpdateRule
+from edtrainer.optimizers.updates import ParameterKind, build_optimizer
 from edtrainer.sharding.rules import replicated
 
 

@@ -16,13 +16,13 @@ from typing import Any
 
 import jax
 
-from edtrainer.config.update_rule import UpdateRule
 from edtrainer.io.errors import RunFailed
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.program import train_program
 from edtrainer.objectives.registry import find_objective
+from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning import stand_ins
 from edtrainer.planning.chips import parse_topology
 from edtrainer.planning.detect import detect_machine

@@ -6,13 +6,13 @@ from functools import lru_cache
 
 import jax.numpy as jnp
 
-from edtrainer.config.update_rule import OPTIMIZERS
 from edtrainer.kernels.cross_entropy import chunk_tokens
 from edtrainer.kernels.cudnn import documents_per_round
 from edtrainer.kernels.experts import ROOM
 from edtrainer.models.layers.experts import Experts
 from edtrainer.models.layers.interface import Layer
 from edtrainer.models.weights import Weight
+from edtrainer.optimizers.rule import OPTIMIZERS
 from edtrainer.planning.chips import Chip
 from edtrainer.planning.kernels import expected_attention, expected_experts
 from edtrainer.planning.workload import Layout, Workload

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from edtrainer.config.training import ComputeOptions, TrainOptions
-from edtrainer.config.update_rule import UpdateRule
 from edtrainer.data.prepared import Prepared
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
@@ -20,6 +19,7 @@ from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.program import TrainProgram, train_program
 from edtrainer.objectives.registry import find_objective, objective_name
+from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning.advice import close_call, nothing_fits
 from edtrainer.planning.chips import GIB, Machine, known_chip
 from edtrainer.planning.detect import detect_machine

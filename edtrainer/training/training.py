@@ -10,7 +10,6 @@ import jax
 from edtrainer.config.training import TrainOptions
 from edtrainer.engine.compile_cache import use_compile_cache
 from edtrainer.engine.reporter import Record
-from edtrainer.engine.schedules import learning_rate
 from edtrainer.engine.state import TrainState, initial_state
 from edtrainer.engine.stopping import StopRequest
 from edtrainer.evaluation.held_out import Evaluator
@@ -19,6 +18,7 @@ from edtrainer.loader.client import Loader, merge_cursors
 from edtrainer.models.hf.adapters import ADAPTER_CONFIG
 from edtrainer.models.tuning.selection_file import recorded_peak
 from edtrainer.models.weights import Params
+from edtrainer.optimizers.schedules import learning_rate
 from edtrainer.planning.compiling import peak_bytes
 from edtrainer.planning.speed import model_flops
 from edtrainer.runs.folder import RunFolder

@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import pytest
 
-from edtrainer.config.update_rule import UpdateRule
 from edtrainer.engine.state import initial_state
 from edtrainer.io.errors import UserError
 from edtrainer.models.decoder import Decoder
@@ -15,6 +14,7 @@ from edtrainer.models.tuning.selection import Rank
 from edtrainer.models.tuning.tuning import Lora, Tuning, part_corner, stands_for
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.objectives.program import train_program
+from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.sharding.rules import by_batch
 from tests.helpers import architecture, mesh_of, noisy_params, packed_batch
 from tests.models.families import FAMILIES

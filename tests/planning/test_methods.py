@@ -7,7 +7,6 @@ import pytest
 import edtrainer
 from edtrainer.config.load import load_options
 from edtrainer.config.training import TrainOptions
-from edtrainer.config.update_rule import UpdateRule
 from edtrainer.kernels.choice import Kernels
 from edtrainer.kernels.reference import reference_attention
 from edtrainer.models.decoder import Decoder
@@ -17,6 +16,7 @@ from edtrainer.models.tuning.selection_file import write_selection
 from edtrainer.models.tuning.tuning import Lora, Tuning
 from edtrainer.objectives.program import train_program
 from edtrainer.objectives.registry import find_objective
+from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning.chips import parse_topology
 from edtrainer.planning.speed import estimate_speed, model_flops
 from edtrainer.planning.workload import Layout, Workload

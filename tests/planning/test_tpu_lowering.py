@@ -5,9 +5,9 @@ import re
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 
-from edtrainer.config.update_rule import UpdateRule
 from edtrainer.models.decoder import Decoder
 from edtrainer.objectives.program import train_program
+from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning.chips import CHIPS
 from edtrainer.planning.kernels import choose_kernels
 from edtrainer.planning.workload import Layout, Workload

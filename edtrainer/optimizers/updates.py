@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import optax
 
-from edtrainer.config.update_rule import UpdateRule
-from edtrainer.engine.schedules import learning_rate
-from edtrainer.engine.terms import PyTree
+from edtrainer.optimizers.rule import UpdateRule
+from edtrainer.optimizers.schedules import learning_rate
 
+Arrays = Any
 # The size of a typical AdamW update. Muon's are scaled to it, so that one learning rate serves both.
 _ADAM_RMS = 0.2
 
@@ -31,12 +31,12 @@ def build_optimizer(rule: UpdateRule, kinds: Mapping[str, ParameterKind]) -> opt
     clip = optax.clip_by_global_norm(rule.clip_norm) if rule.clip_norm else optax.identity()
     decay = optax.add_decayed_weights(rule.weight_decay, decays)
 
-    def init(params: PyTree) -> PyTree:
+    def init(params: Arrays) -> Arrays:
         return {name: directions[name].init(param) for name, param in params.items()}
 
     def update(
-        gradients: PyTree, state: PyTree, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, PyTree]:
+        gradients: Arrays, state: Arrays, params: Arrays = None, **extra: Any
+    ) -> tuple[Arrays, Arrays]:
         gradients, _ = clip.update(gradients, optax.EmptyState())
         updates, new_state = {}, {}
         for name, param in params.items():

@@ -4,10 +4,10 @@ import optax
 import pytest
 
 from edtrainer.config.optimizer import OptimizerOptions
-from edtrainer.config.update_rule import OPTIMIZERS, UpdateRule
-from edtrainer.engine.optimizers import ParameterKind, build_optimizer
-from edtrainer.engine.schedules import learning_rate
 from edtrainer.io.errors import UserError
+from edtrainer.optimizers.rule import OPTIMIZERS, UpdateRule
+from edtrainer.optimizers.schedules import learning_rate
+from edtrainer.optimizers.updates import ParameterKind, build_optimizer
 
 LR = 0.01
 # Each as Optax builds it, for separate layers.

@@ -15,7 +15,7 @@ class OptimizerDefaults(NamedTuple):
     lr_factor: float = 1.0
 
 
-# An optimizer is an entry here, and a case in engine/optimizers.py.
+# An optimizer is an entry here, and a case in updates.py.
 OPTIMIZERS = {
     "adamw": OptimizerDefaults({"b1": 0.9, "b2": 0.999, "eps": 1e-8}, (2, 2)),
     # Its steps are larger than Adam's.

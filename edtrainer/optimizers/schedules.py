@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from edtrainer.config.update_rule import UpdateRule
+from edtrainer.optimizers.rule import UpdateRule
 
 
 def learning_rate(rule: UpdateRule, steps_taken: jax.Array | int) -> Any:
