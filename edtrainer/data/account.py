@@ -23,6 +23,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def defaults_taken(tally: Mapping[str, int]) -> list[str]:
+    """Say which fields took their defaults, since a misspelt column would otherwise pass unseen."""
+    return [
+        f"in {counted(count, 'row')}, `{name}` is absent or blank, so its default is used"
+        for name, count in group(tally, "default").items()
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Account:
     """One pass over one source."""
@@ -59,6 +67,7 @@ class Account:
         remarks = [
             f"in {counted(count, 'row')}, {_NOTES[note]}" for note, count in group(tally, "note").items()
         ]
+        remarks += defaults_taken(tally)
         return cls(
             source=source,
             shapes=group(tally, "shape"),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edtrainer.config.rows import DEFAULT_OBJECTIVES, Field, RowShape
-from edtrainer.data.fields import read_fields, token_shape, with_fields, without_fields
+from edtrainer.data.fields import is_blank, read_fields, token_shape, with_fields, without_fields
 from edtrainer.data.masks import MaskedTemplate, Rendered
 from edtrainer.data.messages import as_text, parse_json
 from edtrainer.data.records import BadRow, Record, Skipped, TextPart, text_parts
@@ -93,23 +93,29 @@ class Encoder:
         if isinstance(body, Skipped):
             tally[f"skipped/{body.reason}"] += 1
             return []
+        used: dict[str, Any] = {}
+        real = None
         if isinstance(body, TextPart):
             as_text(body.text, "text")
             self._check_shape(record, PLAIN_TEXT)
-            shape, drafts = PLAIN_TEXT, self._with_values(self._document([body]), {}, None)
-            if body.start:  # A later part of a file is no new row.
-                return drafts
+            shape, drafts = PLAIN_TEXT, self._document([body])
         else:
             row = parse_json(body) if isinstance(body, str) else body
             shape, example, used, left = read_row(row, self.columns, self.shape)
             self._check_shape(record, shape)
-            real = example.real if isinstance(example, Ids) else None
-            drafts = self._with_values(self._example(example), used, real)
+            drafts, real = self._example(example), example.real if isinstance(example, Ids) else None
             unused |= left
+        if self.fields and drafts:
+            values = read_fields(used, self.fields, real)
+            drafts = [draft._replace(values=values) for draft in drafts]
+        if isinstance(body, TextPart) and body.start:  # A later part of a file is no new row.
+            return drafts
         if not drafts:
             tally["skipped/empty"] += 1
             return []
         tally[f"shape/{shape}"] += 1
+        for field in self.fields:
+            tally[f"default/{field.name}"] += is_blank(used.get(field.name))
         tally["objective/lm" if drafts[0].flags & DOCUMENT else "objective/sft"] += 1
         if drafts[0].flags & CHOSEN:
             tally["objective/pairs"] += 1
@@ -117,14 +123,6 @@ class Encoder:
         rendered = [draft.content for draft in drafts if isinstance(draft.content, Rendered)]
         tally.update({f"note/{note}" for content in rendered for note in content.notes})
         return drafts
-
-    def _with_values(
-        self, drafts: list[_Draft], row: dict[str, Any], real: np.ndarray | None
-    ) -> list[_Draft]:
-        if not (self.fields and drafts):
-            return drafts
-        values = read_fields(row, self.fields, real)
-        return [draft._replace(values=values) for draft in drafts]
 
     def _check_shape(self, record: Record, shape: str) -> None:
         if self.shape == "pairs" and shape != PAIR.name:

@@ -48,9 +48,13 @@ def read_fields(row: Mapping[str, Any], fields: Sequence[Field], real: np.ndarra
     return [np.array(_read(row.get(field.name), field, real), field.dtype) for field in fields]
 
 
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def _read(value: Any, field: Field, real: np.ndarray | None) -> Any:
     name = field.name
-    if value is None or (isinstance(value, str) and not value.strip()):
+    if is_blank(value):
         if field.default is None:
             raise BadRow(
                 f"it has no `{name}`, which the objective needs.\n"
@@ -68,7 +72,9 @@ def _read(value: Any, field: Field, real: np.ndarray | None) -> Any:
 
 def _number(value: Any, field: Field) -> float:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        number = float(_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+        # Spreadsheets in some locales write U+2212 for the minus sign.
+        given = value.strip().lower().replace("\u2212", "-") if isinstance(value, str) else value
+        number = float(_WORDS.get(given, given))
         if abs(number) <= _LARGEST[field.dtype] and (field.dtype == "float32" or number.is_integer()):
             return number
     raise BadRow(

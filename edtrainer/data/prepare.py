@@ -9,7 +9,7 @@ from typing import Any
 from edtrainer.config.data import DataOptions, Source, TrainDataOptions
 from edtrainer.config.rows import DEFAULT_OBJECTIVES, RowShape, RowSpec
 from edtrainer.data import order
-from edtrainer.data.account import Account, counted, group
+from edtrainer.data.account import Account, counted, defaults_taken, group
 from edtrainer.data.encode import Encoder
 from edtrainer.data.plan import Plan, RowRules, plan_store
 from edtrainer.data.prepared import Factory, Prepared, Stored, Streamed
@@ -255,6 +255,7 @@ class Preparer:
                 f"{corpus.name}: {', '.join(group(tally, 'shape'))}; {size}, tokenised while training"
             )
             notes += [f"  {note}" for note in corpus.notes]
+            notes += [f"  at its start: {note}" for note in defaults_taken(tally)]
         shape = self._checked_shape(tallies, corpora)
         if self.prints_today and shape != "lm":
             raise UserError(

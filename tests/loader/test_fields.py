@@ -83,6 +83,8 @@ def values(loader, path, field, **options):
 
 def test_values_are_read_as_people_save_them(loader, tmp_path):
     (tmp_path / "a.csv").write_text("Text,Score,other\na,0.5,x\nb, TRUE ,x\nc,-2e1,x\nd,false,x\ne,,x\n")
+    (tmp_path / "b.csv").write_text("text;score;other\na;\u22120.5;x\n", encoding="utf-8")
+    assert values(loader, tmp_path / "b.csv", SCORE) == [-0.5]
     assert values(loader, tmp_path / "a.csv", Field("score", default=7)) == [0.5, 1, -20, 0, 7]
     rows = [{"text": "a", "label": value, "other": 1} for value in (True, "3", 2.0, 2**31 - 1)]
     assert values(loader, write_jsonl(tmp_path / "a.jsonl", rows), LABEL) == [1, 3, 2, 2**31 - 1]
@@ -113,6 +115,16 @@ def test_a_missing_or_unfit_value_is_a_bad_row(tmp_path, field, row, cause):
     with pytest.raises(UserError, match=f"(?s)a.jsonl, line 2: .*{cause}.*--on-bad-row skip"):
         prepare(path, field)
     assert prepare(path, field, on_bad_row="skip")[0].accounts[0].skipped_rows == {"bad row": 1}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_rows_that_take_a_default_are_counted(tmp_path, streaming):
+    (path := tmp_path / "a.csv").write_text("text,rating,label\na,2,1\nb,,0\nc,3,1\n")
+    for column, rows in (("rating", "1 row"), ("ratng", "3 rows")):
+        options = {"columns": f"score={column}", "streaming": streaming}
+        lines = prepare(str(path), Field("score", default=1), LABEL, **options)[0].describe()
+        [line] = [line for line in lines if "default" in line and str(path) not in line]
+        assert f"in {rows}, `score` is absent or blank" in line
 
 
 def test_a_plain_text_file_has_only_defaults(loader, tmp_path):
