@@ -4,7 +4,6 @@ import bisect
 import collections
 import dataclasses
 import datetime
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -211,12 +210,7 @@ def _is_whole(content: TextPart | Rendered) -> bool:
 
 def _first_token_past(encoding: Any, position: int, edge: int = 1) -> int:
     """The first token that ends after the character `position`; with `edge` 0, that starts after it."""
-    key = functools.partial(_edge, encoding, edge)
-    return bisect.bisect_right(range(len(encoding)), position, key=key)
-
-
-def _edge(encoding: Any, edge: int, token: int) -> int:
-    return encoding.token_to_chars(token)[edge]
+    return bisect.bisect_right(range(len(encoding)), position, key=lambda n: encoding.token_to_chars(n)[edge])
 
 
 def _with_targets(rendered: Rendered, encoding: Any) -> np.ndarray:

@@ -57,11 +57,7 @@ def read(item: Any, columns: Mapping[str, str], block: int = 0, blocks: int = 1)
     if not isinstance(item, File):
         yield from tables.dataset_records(item, columns)
         return
-    with (
-        files.explained(item.path, "read this file"),
-        _damage_explained(item),
-        files.open_binary(item.path) as raw,
-    ):
+    with _opened(item) as raw:
         if not raw.seekable():
             raise UserError(f"{item.path}: this server cannot send parts of a file. Download it first.")
         head = _unpacked(raw).read(_HEAD_BYTES)
@@ -89,7 +85,7 @@ def read(item: Any, columns: Mapping[str, str], block: int = 0, blocks: int = 1)
 
 def most_blocks(file: File, columns: Mapping[str, str]) -> int:
     """Into how many parts `read` can cut a file, with records in each."""
-    with files.explained(file.path, "read this file"), files.open_binary(file.path) as raw:
+    with _opened(file) as raw:
         if _ARROW_MAGIC.get(raw.read(4)) == "parquet":
             import pyarrow.parquet
 
@@ -98,14 +94,15 @@ def most_blocks(file: File, columns: Mapping[str, str]) -> int:
 
 
 def is_tfrecord(file: File) -> bool:
-    with _opened(file) as stream:
-        head = stream.read(12)
+    with _opened(file) as raw:
+        head = _unpacked(raw).read(12)
     return head[8:] == _masked_crc(head[:8])
 
 
 def tfrecords(file: File) -> Iterator[bytes]:
     """Each is its length, the length's checksum, its bytes and theirs."""
-    with _opened(file) as stream:
+    with _opened(file) as raw:
+        stream = _unpacked(raw)
         while head := stream.read(12):
             size = int.from_bytes(head[:8], "little")
             if head[8:] != _masked_crc(head[:8]) or size >= 2**31:
@@ -123,20 +120,13 @@ def _masked_crc(content: bytes) -> bytes:
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[IO[bytes]]:
-    with (
-        files.explained(file.path, "read this file"),
-        _damage_explained(file),
-        files.open_binary(file.path) as raw,
-    ):
-        yield _unpacked(raw)
-
-
-@contextlib.contextmanager
-def _damage_explained(file: File) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, UnicodeDecodeError) as error:
-        raise UserError(f"{file.path}: this file is cut short or damaged ({error}). Copy it again.") from None
+    with files.explained(file.path, "read this file"), files.open_binary(file.path) as raw:
+        try:
+            yield raw
+        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, UnicodeDecodeError) as error:
+            raise UserError(
+                f"{file.path}: this file is cut short or damaged ({error}). Copy it again."
+            ) from None
 
 
 def _unpacked(raw: IO[bytes]) -> Any:

@@ -50,13 +50,10 @@ class _Row(NamedTuple):
 
 def lane_rows(lanes: int, batch_size: int, rows: range) -> dict[int, range]:
     """The lanes that fill some of `rows`, and which."""
-    spans = {
-        lane: _rows_of(lane, min(lanes, batch_size), batch_size) for lane in range(min(lanes, batch_size))
-    }
-    shared = {
-        lane: range(max(span.start, rows.start), min(span.stop, rows.stop)) for lane, span in spans.items()
-    }
-    return {lane: span for lane, span in shared.items() if span}
+    count = min(lanes, batch_size)
+    spans = (_rows_of(lane, count, batch_size) for lane in range(count))
+    shared = (range(max(span.start, rows.start), min(span.stop, rows.stop)) for span in spans)
+    return {lane: span for lane, span in enumerate(shared) if span}
 
 
 def left_out(cursor: dict[str, Any]) -> tuple[int, int]:
@@ -74,12 +71,8 @@ class _Source:
         self, corpus: Corpus, encoder: Encoder, rules: RowRules, lanes: int, key: tuple[int, int] | None
     ) -> None:
         self.corpus, self.encoder, self.rules, self.lanes = corpus, encoder, rules, lanes
-        self.blocks = [
-            (file, block, count)
-            for file in corpus.inputs
-            for count in [_block_count(file, corpus, lanes)]
-            for block in range(count)
-        ]
+        counts = [(file, _block_count(file, corpus, lanes)) for file in corpus.inputs]
+        self.blocks = [(file, block, count) for file, count in counts for block in range(count)]
         # With fewer blocks than lanes, several lanes read each block and keep every nth record.
         self.stripes = -(-lanes // len(self.blocks))
         self._check_every_stripe_has_records()
@@ -170,7 +163,7 @@ class Lanes:
         epochs: int | None,
         cursor: dict[str, Any],
     ) -> None:
-        self.recipe, self.batch_size, self.rows = recipe, batch_size, rows
+        self.recipe, self.rows = recipe, rows
         self.batch = cursor["batch"]
         count = min(recipe.lanes, batch_size)
         self.spans = {lane: _rows_of(lane, count, batch_size) for lane in lane_rows(count, batch_size, rows)}

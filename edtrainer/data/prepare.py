@@ -159,12 +159,9 @@ class Preparer:
     def store(self, corpus: Corpus) -> Store:
         options, corpus = self.options, self.with_columns(corpus)
         root = files.expand(options.store_dir or str(options.cache_path / "stores"))
-        place = (
-            options.shard_tokens,
-            root if files.is_url(root) else os.path.abspath(root),
-            options.cache_path,
-        )
-        return open_store(corpus, self._encoder(corpus), self._settings(corpus, options.on_bad_row), *place)
+        root = root if files.is_url(root) else os.path.abspath(root)
+        encoder, settings = self._encoder(corpus), self._settings(corpus, options.on_bad_row)
+        return open_store(corpus, encoder, settings, options.shard_tokens, root, options.cache_path)
 
     def stored(
         self, corpora: list[Corpus], held_out: float = 0.0, stores: list[Store] | None = None
@@ -200,40 +197,25 @@ class Preparer:
 
     def _joined(self, shape: RowShape, parts: list[tuple[Plan, Account]], weights: list[float]) -> Prepared:
         plans, accounts = [plan for plan, _ in parts], [account for _, account in parts]
-        rows = sum(plan.rows for plan in plans)
-        quotas = (
-            _quotas(weights, rows, [account.source for account in accounts]) if len(weights) > 1 else None
-        )
-        passes = (
-            [quota / plan.rows for quota, plan in zip(quotas, plans, strict=True)]
-            if quotas
-            else [1] * len(plans)
-        )
-        totals = {
-            name: round(
-                sum(getattr(account, name) * times for account, times in zip(accounts, passes, strict=True))
-            )
+        rows, seq_len, fields = sum(plan.rows for plan in plans), self.rules.seq_len, self.spec.fields
+        quotas, passes, notes = None, [1.0] * len(plans), []
+        if len(weights) > 1:
+            quotas = _quotas(weights, rows, [account.source for account in accounts])
+            passes = [quota / plan.rows for quota, plan in zip(quotas, plans, strict=True)]
+            notes = [
+                f"mixture: {quota / rows:.1%} of the rows from {account.source}, {times:.2f} passes per epoch"
+                for quota, account, times in zip(quotas, accounts, passes, strict=True)
+            ]
+        examples, tokens, targets = [
+            round(sum(getattr(each, name) * times for each, times in zip(accounts, passes, strict=True)))
             for name in ("examples", "tokens", "targets")
-        }
-        notes = [
-            f"mixture: {quota / rows:.1%} of the rows from {account.source}, {times:.2f} passes per epoch"
-            for quota, account, times in zip(quotas or [], accounts, passes, strict=False)
         ]
         contents = [[os.path.basename(path) for shard in plan.shards for path in shard[:2]] for plan in plans]
-        fingerprint = checksums.digest(order.VERSION, self.rules.seq_len, contents, quotas)
-        recipe = Stored(
-            [plan.shards for plan in plans], quotas, self.options.cache_path.absolute() / "shards"
-        )
+        fingerprint = checksums.digest(order.VERSION, seq_len, contents, quotas)
+        cache = self.options.cache_path.absolute() / "shards"
+        recipe = Stored([plan.shards for plan in plans], quotas, cache)
         return Prepared(
-            shape,
-            fingerprint,
-            self.rules.seq_len,
-            recipe,
-            accounts,
-            notes,
-            rows,
-            fields=self.spec.fields,
-            **totals,
+            shape, fingerprint, seq_len, recipe, accounts, notes, rows, examples, tokens, targets, fields
         )
 
     def streamed(self, corpora: list[Corpus], lanes: int) -> Prepared:

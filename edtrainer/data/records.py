@@ -61,16 +61,12 @@ def text_parts(blocks: Iterable[str], before: str = "", after: str = "") -> Iter
             end = start + PART_CHARS
             # No tokenizer joins a word to the one before it, so the safest cut is ahead of a space.
             end = max(text.rfind(" ", end - 4096, end), text.rfind("\n", end - 4096, end), 0) or end
-            yield TextPart(text[start - min(start, CONTEXT_CHARS) : end + CONTEXT_CHARS], *_span(start, end))
+            first = max(start - CONTEXT_CHARS, 0)
+            yield TextPart(text[first : end + CONTEXT_CHARS], start - first, end - first)
             start = end
         kept = max(start - CONTEXT_CHARS, 0)
         text, start = text[kept:], start - kept
     yield TextPart(text + after[:CONTEXT_CHARS], start, len(text))
-
-
-def _span(start: int, end: int) -> tuple[int, int]:
-    context = min(start, CONTEXT_CHARS)
-    return context, context + end - start
 
 
 def chunks(records: Iterable[Record], size: int) -> Iterator[list[Record]]:

@@ -14,7 +14,7 @@ from edtrainer.io.errors import UserError
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".text", ".md")
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-_ABOUT_THE_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json")
+_ABOUT_THE_DATA = re.compile(r"(^|/)((readme|licen[sc]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json)$")
 _SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev|eval",
@@ -137,7 +137,7 @@ class _Finder:
             names = {name.partition("/")[0] for name in inside if name.endswith("/state.json")}
             split = self._choose(folder, {name: name for name in sorted(names)})
             return _saved_files(f"{folder}/{split}", inside, f"{split}/")
-        inside = {name: file for name, file in inside.items() if not _ABOUT_THE_DATA.fullmatch(_base(name))}
+        inside = {name: file for name, file in inside.items() if not _ABOUT_THE_DATA.search(name.lower())}
         data = {name: file for name, file in inside.items() if file.suffix in DATA_SUFFIXES}
         if not data:
             raise UserError(
@@ -186,10 +186,6 @@ class _Finder:
             return [_remote_file(url, files.filesystem(url).info(url)) for url in urls]
 
 
-def _base(name: str) -> str:
-    return name.rpartition("/")[2].lower()
-
-
 def _saved_files(folder: str, inside: dict[str, File], prefix: str = "") -> list[File]:
     """A `save_to_disk` folder lists its own files; `map` leaves others beside them."""
     try:
@@ -228,9 +224,8 @@ def _list_remote(url: str) -> tuple[list[File], bool]:
         urls = {
             name if files.is_url(name) else f"{protocol}://{name}": info for name, info in listing.items()
         }
-        return [
-            _remote_file(name, urls[name]) for name in sorted(urls) if urls[name]["type"] == "file"
-        ], False
+        names = [name for name in sorted(urls) if urls[name]["type"] == "file"]
+        return [_remote_file(name, urls[name]) for name in names], False
     try:
         info = system.info(url)
     except FileNotFoundError:

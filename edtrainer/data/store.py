@@ -92,11 +92,8 @@ def _load(folder: str) -> Store:
 
 
 def _is_whole(store: Store, digest: str, tokens: int) -> bool:
-    with contextlib.suppress(OSError):
-        return os.path.getsize(store.path(digest, "tokens")) > 4 * tokens and os.path.exists(
-            store.path(digest, "index")
-        )
-    return False
+    path, index = store.path(digest, "tokens"), store.path(digest, "index")
+    return os.path.exists(index) and os.path.exists(path) and os.path.getsize(path) > 4 * tokens
 
 
 @contextlib.contextmanager
@@ -200,10 +197,8 @@ class _Shard:
         if not self.index:
             return
         self.tokens += bytes(self.token_bytes)  # The loader reads one token past each piece.
-        tokens, index = (
-            np.frombuffer(self.tokens, np.int32).reshape(-1, *self.shape),
-            np.frombuffer(self.index, np.int32).reshape(-1, 3),
-        )
+        tokens = np.frombuffer(self.tokens, np.int32).reshape(-1, *self.shape)
+        index = np.frombuffer(self.index, np.int32).reshape(-1, 3)
         digest = checksums.digest(tokens, index)
         files.write_array(self.store.path(digest, "tokens"), tokens)
         files.write_array(self.store.path(digest, "index"), index)

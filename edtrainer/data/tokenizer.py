@@ -18,7 +18,6 @@ from edtrainer.data.byte_tokenizer import byte_description, byte_files
 from edtrainer.data.template import BUILT_IN_TEMPLATES
 from edtrainer.io import checksums, files
 from edtrainer.io.errors import UserError
-from edtrainer.io.files import default_cache_path
 from edtrainer.io.hub import locate
 
 VERSION = 1  # Of the cached descriptions.
@@ -72,9 +71,8 @@ class Tokenizer:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
     def save(self, folder: Path) -> None:
-        for name, content in self.saved_files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+        folder.mkdir(parents=True, exist_ok=True)
+        files.write_files(folder, self.saved_files)
 
     def with_template(self, templates: dict[str, str]) -> "Tokenizer":
         kept = {name: content for name, content in self.saved_files.items() if not name.endswith(".jinja")}
@@ -105,7 +103,7 @@ def load_tokenizer(name: str, cache: Path | None = None, option: str = "tokenize
         content = {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
     if content == byte_files():
         return Tokenizer(name, saved_files=content, **byte_description())
-    description = _describe(name, folder, content, cache or default_cache_path())
+    description = _describe(name, folder, content, cache or files.default_cache_path())
     # Beside another model's config.json, a tokenizer that names no class would be given that model's.
     if b'"tokenizer_class"' not in content.get("tokenizer_config.json", b""):
         content = _edit_config(content, tokenizer_class=description["class_name"])

@@ -47,9 +47,8 @@ def _stored(recipe: Stored, request: Request) -> Iterator[tuple[Batch, Cursor]]:
             used = np.unique(addresses[0, addresses[0] >= 0])
             addresses[0] = np.where(addresses[0] < 0, -1, np.searchsorted(used, addresses[0]))
             opened = shards.open(used.tolist(), order.upcoming(span[0]))
-            for number, batch in zip(
-                span, span_batches(opened, addresses, rows, request.seq_len, request.fields), strict=True
-            ):
+            built = span_batches(opened, addresses, rows, request.seq_len, request.fields)
+            for number, batch in zip(span, built, strict=True):
                 yield batch, {"batch": number + 1}
 
 
@@ -94,18 +93,10 @@ class _OpenShards:
 
 
 def _streamed(recipe: Streamed, request: Request) -> Iterator[tuple[Batch, Cursor]]:
-    rows = len(request.rows)
-    lanes = Lanes(
-        recipe,
-        request.batch_size,
-        request.rows,
-        request.seed if request.shuffle else None,
-        request.epochs,
-        request.cursor,
-    )
+    rows, seed = len(request.rows), request.seed if request.shuffle else None
+    lanes = Lanes(recipe, request.batch_size, request.rows, seed, request.epochs, request.cursor)
+    span_size = min(max(STREAM_SPAN_TOKENS // (rows * request.seq_len), 1), 64)
     while True:
-        tokens, plan, addresses, cursors = lanes.take(
-            min(max(STREAM_SPAN_TOKENS // (rows * request.seq_len), 1), 64)
-        )
+        tokens, plan, addresses, cursors = lanes.take(span_size)
         span = span_batches([copy_shard(tokens, plan)], addresses, rows, request.seq_len, request.fields)
         yield from zip(span, cursors, strict=True)

@@ -14,7 +14,7 @@ from edtrainer.loader.processes import WorkerProcess, check_tensorflow_is_instal
 from edtrainer.loader.request import Cursor, Request
 from edtrainer.loader.stream import Stream, merge_cursors
 
-__all__ = ["Loader", "Stream", "merge_cursors"]
+__all__ = ["Loader", "merge_cursors"]
 
 
 class Loader:
@@ -42,17 +42,9 @@ class Loader:
         if not (rows.step == 1 and 0 <= rows.start < rows.stop <= batch_size):
             raise ValueError(f"host_rows {rows} is not a stretch of a batch of {batch_size} rows")
         recipe, count = prepared.recipe, len(self._workers)
+        seq_len, fields, cursor = prepared.seq_len, prepared.fields, cursor or {"batch": 0}
         request = Request(
-            recipe,
-            prepared.seq_len,
-            batch_size,
-            rows,
-            seed,
-            shuffle,
-            epochs,
-            cursor or {"batch": 0},
-            self._cache_bytes,
-            prepared.fields,
+            recipe, seq_len, batch_size, rows, seed, shuffle, epochs, cursor, self._cache_bytes, fields
         )
         if isinstance(recipe, Streamed):
             lanes = list(lane_rows(recipe.lanes, batch_size, rows).values())
@@ -64,7 +56,7 @@ class Loader:
             requests = [request._replace(worker=worker, workers=count) for worker in range(count)]
         if isinstance(recipe, Stored):
             _check_cache_holds_two_windows(recipe, shuffle, self._cache_bytes)
-        if isinstance(recipe, Factory) and cursor:
+        if isinstance(recipe, Factory):
             _check_same_readers(cursor, [batch_size // len(rows), count])
         stream = Stream(self._workers, requests)
         self._streams.add(stream)

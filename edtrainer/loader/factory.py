@@ -40,16 +40,9 @@ class FactoryContext:
 
 def factory_batches(recipe: Factory, request: Request) -> Iterator[tuple[Batch, Cursor]]:
     rows = len(request.rows)
-    hosts = request.batch_size // rows
+    host, hosts = request.rows.start // rows, request.batch_size // rows
     context = FactoryContext(
-        rows,
-        request.seq_len,
-        request.seed,
-        request.shuffle,
-        request.rows.start // rows,
-        hosts,
-        request.worker,
-        request.workers,
+        rows, request.seq_len, request.seed, request.shuffle, host, hosts, request.worker, request.workers
     )
     place = f"loader.factory {recipe.function}"
     function = load_reference(recipe.function, place)
@@ -140,7 +133,6 @@ def _complete(batch: Any, request: Request) -> dict[str, tf.Tensor]:
 
 
 def _check_batch(batch: Batch, context: FactoryContext, recipe: Factory, place: str) -> None:
-    vocabulary_size = recipe.vocabulary_size
     shape = (context.batch_size, context.seq_len)
     for name, values in batch.items():
         if values.shape != shape:
@@ -148,10 +140,11 @@ def _check_batch(batch: Batch, context: FactoryContext, recipe: Factory, place: 
         if name not in BATCH_DTYPES and not np.isfinite(values).all():
             raise UserError(f"{place}: `{name}` holds NaN or infinity. Filter out those examples.")
     for name in ("tokens", "targets"):
-        if batch[name].min() < 0 or batch[name].max() >= vocabulary_size:
+        if batch[name].min() < 0 or batch[name].max() >= recipe.vocabulary_size:
             raise UserError(
                 f"{place}: `{name}` runs from {batch[name].min()} to {batch[name].max()}, but the "
-                f"tokenizer's ids run from 0 to {vocabulary_size - 1}. To leave a target out, weight it 0."
+                f"tokenizer's ids run from 0 to {recipe.vocabulary_size - 1}. "
+                "To leave a target out, weight it 0."
             )
     if recipe.pairs and (batch["segments"].max(axis=1) % 2).any():
         raise UserError(

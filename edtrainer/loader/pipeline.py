@@ -15,9 +15,8 @@ from edtrainer.config.rows import Field
 from edtrainer.data.fields import token_shape
 from edtrainer.loader.request import Batch
 
-BLOCK_TOKENS = (
-    2**17
-)  # Small batches are built several at a time: enough to pay for each op, and still in cache.
+# Small batches are built several at a time: enough to pay for each op, and still in cache.
+BLOCK_TOKENS = 2**17
 _ID_BITS = 2**31 - 1
 
 
@@ -77,29 +76,19 @@ def _piece_table(
     return table, edges
 
 
-def _dataset(
-    fields: tuple[Field, ...],
-    tokens: list[tf.Tensor],
-    pieces: tf.Tensor,
-    edges: tf.Tensor,
-    seq_len: tf.Tensor,
-) -> Any:
-    blocks = tf.data.Dataset.range(tf.size(edges, tf.int64) - 1)
-    build = tf.autograph.experimental.do_not_convert(
-        lambda block: _build_rows(tokens, pieces[edges[block] : edges[block + 1]], seq_len, fields)
-    )
-    options = tf.data.Options()
-    # Both rewrite the graph, which would copy every shard into it as a constant.
-    options.experimental_optimization.apply_default_optimizations = False
-    options.experimental_optimization.inject_prefetch = False
-    options.autotune.enabled = False
-    return blocks.map(build).prefetch(1).with_options(options)
-
-
 @functools.cache
 def _traced_dataset(shards: int, fields: tuple[Field, ...]) -> Any:
     def dataset(tokens: list[tf.Tensor], pieces: tf.Tensor, edges: tf.Tensor, seq_len: tf.Tensor) -> Any:
-        return _dataset(fields, tokens, pieces, edges, seq_len)
+        blocks = tf.data.Dataset.range(tf.size(edges, tf.int64) - 1)
+        build = tf.autograph.experimental.do_not_convert(
+            lambda block: _build_rows(tokens, pieces[edges[block] : edges[block + 1]], seq_len, fields)
+        )
+        options = tf.data.Options()
+        # Both rewrite the graph, which would copy every shard into it as a constant.
+        options.experimental_optimization.apply_default_optimizations = False
+        options.experimental_optimization.inject_prefetch = False
+        options.autotune.enabled = False
+        return blocks.map(build).prefetch(1).with_options(options)
 
     return tf.function(dataset, autograph=False).get_concrete_function(
         [tf.TensorSpec([None, *token_shape(fields)], tf.int32)] * shards,

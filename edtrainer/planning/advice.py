@@ -1,8 +1,8 @@
 """Say what would fit when nothing does, and warn when the estimate is too close to call."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from edtrainer.io.errors import UserError
 from edtrainer.models.tuning.tuning import Lora, Tuning
@@ -63,20 +63,18 @@ def _ways_out(
     if seq_len := _shorter_seq_len(work, machine, given):
         yield f"--seq-len {seq_len}"
     for name, bits in (("int8", 8), ("nf4", 4)) if work.tuning.lora else ():
-        if _best(
-            dataclasses.replace(work, tuning=dataclasses.replace(work.tuning, bits=bits)), machine, given
-        ):
+        if _best(replace(work, tuning=replace(work.tuning, bits=bits)), machine, given):
             yield f"--quantize {name}"
             break
     for name in ("lion", "adafactor") if work.optimizer else ():
-        if _best(dataclasses.replace(work, optimizer=name), machine, given):
+        if _best(replace(work, optimizer=name), machine, given):
             yield f"--optimizer.name {name}"
             break
     if machine.chip.platform != "cpu":
         for factor in (2**doublings for doublings in range(1, 11)):
-            larger = dataclasses.replace(machine, chips=machine.chips * factor)
+            larger = replace(machine, chips=machine.chips * factor)
             batch_size = work.batch_size if work.batch_size % larger.chips == 0 else larger.chips
-            if _best(dataclasses.replace(work, batch_size=batch_size), larger, Constraints()):
+            if _best(replace(work, batch_size=batch_size), larger, Constraints()):
                 yield f"{larger.chips} such devices, with --batch-size {batch_size}"
                 break
 
@@ -86,9 +84,7 @@ def _with_lora(work: Workload, machine: Machine, given: Constraints, frozen_dtyp
     # What `all-linear` stands for. Experts' matrices are stacked twice, and get no adapters.
     targets = tuple(name for name, w in work.weights.items() if w.role == "matrix" and w.stacked == 1)
     adapters = Lora(_LORA_RANK, 2.0 * _LORA_RANK, targets)
-    lora, qlora = (
-        dataclasses.replace(work, tuning=Tuning(frozen_dtype, bits, adapters)) for bits in (None, 4)
-    )
+    lora, qlora = (replace(work, tuning=Tuning(frozen_dtype, bits, adapters)) for bits in (None, 4))
     flags = f"--lora.rank {_LORA_RANK}"
     if best := _best(lora, machine, given):
         yield flags
@@ -102,7 +98,7 @@ def _with_lora(work: Workload, machine: Machine, given: Constraints, frozen_dtyp
 
 def _shorter_seq_len(work: Workload, machine: Machine, given: Constraints) -> int | None:
     for seq_len in (work.seq_len >> halvings for halvings in range(1, 8)):
-        if seq_len >= 128 and _best(dataclasses.replace(work, seq_len=seq_len), machine, given):
+        if seq_len >= 128 and _best(replace(work, seq_len=seq_len), machine, given):
             return seq_len
     return None
 

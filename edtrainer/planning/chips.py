@@ -46,9 +46,9 @@ class Chip:
     # False where the rates are borrowed from another chip: good for ranking layouts, and for nothing else.
     rates_known: bool = True
 
-
-def gpu_matmul_dtypes(capability: tuple[int, int] | None) -> tuple[str, ...]:
-    return ("fp8",) if capability and capability >= (8, 9) else ()
+    def with_capability(self, capability: tuple[int, int]) -> "Chip":
+        """Return this GPU with that compute capability, and the 8-bit matmuls that come with it."""
+        return replace(self, capability=capability, matmul_dtypes=("fp8",) if capability >= (8, 9) else ())
 
 
 # A GPU's fast link, its slow link and its island.
@@ -70,12 +70,9 @@ def _gpu(
     links: Links,
 ) -> Chip:
     memory = int(GPU_MEMORY_FRACTION * gib * GIB)
-    chip = Chip(name, "gpu", memory, flops, bandwidth, *links, (f"NVIDIA {kind}",))
-    return replace(chip, capability=capability, matmul_dtypes=gpu_matmul_dtypes(capability))
-
-
-def _with(dtype: str, chip: Chip) -> Chip:
-    return replace(chip, matmul_dtypes=(dtype,))
+    return Chip(name, "gpu", memory, flops, bandwidth, *links, (f"NVIDIA {kind}",)).with_capability(
+        capability
+    )
 
 
 _V4 = Chip("v4", "tpu", 30.75 * GIB, 275e12, 1.2e12, 270e9, 6.25e9, 4096, ("TPU v4",), 2, 3)
@@ -88,10 +85,8 @@ CHIPS = {
     chip.name: chip
     for chip in (
         _V4,  # Its MXU takes int8 weights, but multiplies them no faster than bfloat16.
-        _with("int8", _V5E),
-        _with("int8", _V5P),
-        _with("int8", _V6E),
-        _with("fp8", _7X),
+        *(replace(chip, matmul_dtypes=("int8",)) for chip in (_V5E, _V5P, _V6E)),
+        replace(_7X, matmul_dtypes=("fp8",)),
         _gpu("a100-40gb", "A100-SXM4-40GB", (8, 0), 39.4, 312e12, 1.555e12, (300e9, 25e9, 8)),
         _gpu("a100", "A100", (8, 0), 79.1, 312e12, 2.039e12, (300e9, 25e9, 8)),
         _gpu("h100", "H100", (9, 0), 79.1, 989e12, 3.35e12, (450e9, 50e9, 8)),

@@ -11,16 +11,7 @@ import psutil
 
 from edtrainer.data.pool import usable_cores
 from edtrainer.io.terminal import warn
-from edtrainer.planning.chips import (
-    CHIPS,
-    GIB,
-    PCIE_4,
-    Chip,
-    Machine,
-    gpu_matmul_dtypes,
-    known_chip,
-    unknown_gpu,
-)
+from edtrainer.planning.chips import CHIPS, GIB, PCIE_4, Chip, Machine, known_chip, unknown_gpu
 from edtrainer.sharding.mesh import slice_count
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -59,8 +50,7 @@ def _gpu(device: jax.Device) -> Chip:
         chip = dataclasses.replace(chip, fast_link=PCIE_4[0])
     # AMD's GPUs answer with a name, such as gfx942.
     if stated := re.match(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", ""))):
-        capability = int(stated[1]), int(stated[2])
-        chip = dataclasses.replace(chip, capability=capability, matmul_dtypes=gpu_matmul_dtypes(capability))
+        chip = chip.with_capability((int(stated[1]), int(stated[2])))
     return chip
 
 

@@ -37,9 +37,8 @@ def choose_kernels(work: Workload, layout: Layout, chip: Chip, present: bool = T
 
 def expected_attention(work: Workload, chip: Chip) -> str:
     """The kernel that will run, unless it fails its trial."""
-    return attention_names(work.attention, Target(chip.platform, chip.capability), attention_cases(work)[0])[
-        0
-    ]
+    target = Target(chip.platform, chip.capability)
+    return attention_names(work.attention, target, attention_cases(work)[0])[0]
 
 
 def expected_experts(work: Workload, mesh: Mapping[str, int], chip: Chip) -> str:

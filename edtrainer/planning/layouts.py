@@ -50,18 +50,14 @@ def rank_layouts(work: Workload, machine: Machine, given: Constraints) -> list[C
     def rank(candidate: Candidate) -> tuple:
         roomy = candidate.memory.peak <= HEADROOM * machine.chip.memory
         offloads = candidate.fits and candidate.layout.remat == "offload"
-        return (
-            not candidate.fits,
-            offloads,
-            not roomy,
-            candidate.speed.seconds if roomy else candidate.memory.peak,
-        )
+        cost = candidate.speed.seconds if roomy else candidate.memory.peak
+        return not candidate.fits, offloads, not roomy, cost
 
     return sorted(candidates, key=rank)
 
 
 def mesh_problem(work: Workload, mesh: Mapping[str, int], slices: int) -> str | None:
-    experts, tp, rows = work.experts, mesh["tp"], batch_shards(mesh)
+    experts, tp, shards = work.experts, mesh["tp"], batch_shards(mesh)
     sizes: dict[str, int] = {}
     for block in itertools.chain(*work.kinds):
         sizes |= block.tensor_parallel_sizes(work.config)
@@ -78,11 +74,11 @@ def mesh_problem(work: Workload, mesh: Mapping[str, int], slices: int) -> str | 
             f"mesh.ep={mesh['ep']} does not divide the model's {experts.count} experts. "
             f"Set --mesh.ep to one of {divisors(experts.count)}."
         )
-    if work.batch_size % rows:
+    if work.batch_size % shards:
         return (
             f"batch_size {work.batch_size} does not divide over the mesh ({describe(mesh)}), "
-            f"which splits rows dp x fsdp{' x ep' * (mesh['ep'] > 1)} = {rows} ways. "
-            f"Set --batch-size to a multiple of {rows}, or change the mesh."
+            f"which splits rows dp x fsdp{' x ep' * (mesh['ep'] > 1)} = {shards} ways. "
+            f"Set --batch-size to a multiple of {shards}, or change the mesh."
         )
     if work.seq_len % mesh["sp"]:
         return (

@@ -41,10 +41,8 @@ def model_flops(work: Workload) -> float:
 def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
     config, chip, value = work.config, machine.chip, work.value_bytes
     dp, fsdp, ep, sp, tp = (layout.mesh[axis] for axis in ("dp", "fsdp", "ep", "sp", "tp"))
-    micro_batches, tokens = (
-        layout.micro_batches(work.batch_size),
-        work.batch_size * work.seq_len / (dp * fsdp * ep * sp),
-    )
+    micro_batches = layout.micro_batches(work.batch_size)
+    tokens = work.batch_size * work.seq_len / (dp * fsdp * ep * sp)
     flops = tokens * _token_flops(work, layout.remat) / tp
     (common, experts), (trained_common, trained_experts) = _weight_bytes(work)
     # Each micro-batch reads the weights twice and writes their gradients; the update passes over the state.
@@ -77,17 +75,12 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
     ]
     # On a TPU's torus an inner mesh axis is a short line along one dimension, with one link for each chip.
     line = 1 / (2 * chip.dimensions) if chip.platform == "tpu" else 1
+    per_feature = value * tokens / micro_batches  # Bytes of a micro-batch's activations.
     exposed = [
-        collective(value * tokens / micro_batches * config.width, tp, tp, 4 * passes * uses, line),
-        collective(value * tokens / micro_batches * mixed / tp, sp, sp * tp, passes * uses, line),
+        collective(per_feature * config.width, tp, tp, 4 * passes * uses, line),
+        collective(per_feature * mixed / tp, sp, sp * tp, passes * uses, line),
         # Tokens go to the experts and come back; a recomputation needs only the first.
-        collective(
-            value * tokens / micro_batches * config.width * ep,
-            ep,
-            ep * sp * tp,
-            5 * routed * micro_batches,
-            line,
-        ),
+        collective(per_feature * config.width * ep, ep, ep * sp * tp, 5 * routed * micro_batches, line),
     ]
     # One micro-batch's gradients cross `dp` layer by layer. Accumulated ones cross together, at the end.
     (hidden if micro_batches == 1 else exposed).append(

@@ -129,9 +129,8 @@ class EasyDelFiles:
         if in_use := [name for name in _NOT_APPLIED if numbers.get(name, 0) > 0]:
             self._warnings.append(f"{self._path}: its {' and '.join(in_use)} will not be applied here.")
         settings = recorded | given
-        return settings if is_whole else self._completed(settings, config), str(
-            config if is_given else self._path
-        )
+        place = config if is_given else self._path
+        return settings if is_whole else self._completed(settings, config), str(place)
 
     def _completed(self, settings: dict[str, Any], config: Path) -> dict[str, Any]:
         known = {*settings, *("rope_theta", "rope_scaling") * ("rope_parameters" in settings)}
