@@ -10,7 +10,7 @@ from edtrainer.io.terminal import warn
 
 
 def load_beside_training(kind: type[OptionsT], config: ConfigFile, given: Mapping[str, Any]) -> OptionsT:
-    """A run's config.yaml will do: what only training has is passed over."""
+    """Load the options, perhaps from a run's config.yaml: what only training has is passed over."""
     options = load_options(kind, config, given, passed_over=only_in(TrainOptions, kind))
     in_file = options_in(config, TrainOptions)
     if in_file.get("out") and not given.get("model"):

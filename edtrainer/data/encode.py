@@ -35,6 +35,7 @@ class Encoded(NamedTuple):
     examples: np.ndarray  # int32 [examples, 3]: size, targets, flags.
     tally: collections.Counter[str]  # Counts under "group/name"; account.py reads them.
     bad_rows: list[str]  # The first few that were skipped.
+    records: int
 
 
 class _Draft(NamedTuple):
@@ -83,7 +84,7 @@ class Encoder:
         self.tokenizer.check_ids(
             without_fields(tokens) & ~TARGET, f"{records[0].place} or a row soon after" if records else ""
         )
-        return Encoded(tokens, np.array(index, np.int32).reshape(-1, 3), tally, bad_rows)
+        return Encoded(tokens, np.array(index, np.int32).reshape(-1, 3), tally, bad_rows, len(records))
 
     def _drafts(self, record: Record, tally: collections.Counter[str], unused: set[str]) -> list[_Draft]:
         body = record.body

@@ -100,7 +100,7 @@ def is_tfrecord(file: File) -> bool:
 
 
 def tfrecords(file: File) -> Iterator[bytes]:
-    """Each is its length, the length's checksum, its bytes and theirs."""
+    """Read a TFRecord file. A record is its length, the length's checksum, its bytes and theirs."""
     with _opened(file) as raw:
         stream = _unpacked(raw)
         while head := stream.read(12):

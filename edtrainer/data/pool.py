@@ -25,7 +25,7 @@ def usable_cores() -> int:
 def parallel_map(
     function: Callable[[Item], Result], items: Iterable[Item], processes: int
 ) -> Iterator[Result]:
-    """`multiprocessing` would fork a process that has threads, or import the user's script again."""
+    """Map in child processes. `multiprocessing` would fork with threads, or import the user's script."""
     if processes <= 1:
         yield from map(function, items)
         return

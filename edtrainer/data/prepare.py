@@ -219,14 +219,14 @@ class Preparer:
         )
 
     def streamed(self, corpora: list[Corpus], lanes: int) -> Prepared:
-        """Only the first rows of each source are read, to tell their shape and to fail early."""
+        """Prepare a stream. Only each source's first rows are read, to tell their shape and fail early."""
         corpora = [self.with_columns(corpus) for corpus in corpora]
         notes, tallies = [], []
         for corpus in corpora:
             if not all(isinstance(item, File) for item in corpus.inputs):
                 raise UserError("streaming reads files. For a data set in memory, leave it out.")
             first_rows = next(chunks(corpus_records(corpus), 2**16), [])
-            _, _, tally, bad_rows = self._encoder(corpus)(first_rows)
+            _, _, tally, bad_rows, _ = self._encoder(corpus)(first_rows)
             if bad_rows and not group(tally, "shape"):
                 raise UserError(f"{corpus.name}: none of its first rows can be read. {bad_rows[0]}")
             if not tally:

@@ -160,7 +160,7 @@ def may_be_used(name: str, columns: Mapping[str, str]) -> bool:
 
 
 def check_columns(columns: Mapping[str, str], extra: list[str]) -> None:
-    """`extra` names the objective's fields, which a row of any shape may have."""
+    """Refuse a mapping that fits no row shape. `extra` names the objective's fields, which any may have."""
     known = FIELDS + extra
     for ours, theirs in columns.items():
         if ours not in known:

@@ -53,7 +53,7 @@ def suffix_of(path: str) -> str:
 def resolve(
     value: str | list[Source], options: DataOptions, split: str | None, held_out: bool
 ) -> list[Corpus]:
-    """With no split named, training takes `train`, and evaluation `validation` or else `test`."""
+    """Find the sources' files. The default split is `train`; if `held_out`, `validation` or else `test`."""
     corpora = []
     for source in [Source(path=value)] if isinstance(value, str) else value:
         columns = source.columns or options.columns or {}
@@ -196,7 +196,7 @@ def _saved_files(folder: str, inside: dict[str, File], prefix: str = "") -> list
 
 
 def list_files(path: str) -> tuple[list[File], bool]:
-    """Those of a file, glob or folder, and whether it is a folder."""
+    """List the files of a path, glob or folder, and say whether it is a folder."""
     with files.explained(path, "list these files"):
         return _list_remote(path) if files.is_url(path) else _list_local(path)
 

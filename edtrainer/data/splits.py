@@ -11,7 +11,7 @@ _PREFIX = "Split-"
 
 
 def split_files(examples: str, splits: list[str] | None, held_out: bool, required: bool = True) -> list[File]:
-    """Unless `required`, a source that is not TFX's may lack the split, and then gives no files."""
+    """List the splits' files. Unless `required`, a source that is not TFX's may lack them and give none."""
     root = files.expand(examples).rstrip("/")
     found, is_folder = list_files(root)
     folders: dict[str, list[File]] = {}

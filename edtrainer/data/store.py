@@ -8,7 +8,6 @@
 Shards are cut by their tokens alone, so they are the same for any file format and any number of processes.
 """
 
-import collections
 import contextlib
 import dataclasses
 import itertools
@@ -146,24 +145,17 @@ def corpus_records(corpus: Corpus) -> Iterator[Record]:
 
 
 def _fill(store: Store, corpus: Corpus, encoder: Encoder, shard_tokens: int) -> None:
-    records = _with_progress(corpus_records(corpus), corpus)
-    record_counts: collections.deque[int] = collections.deque()
-
-    def counted_chunks() -> Iterator[list[Record]]:
-        for chunk in chunks(itertools.islice(records, store.records, None), CHUNK_CHARS):
-            record_counts.append(len(chunk))
-            yield chunk
-
+    records = itertools.islice(_with_progress(corpus_records(corpus), corpus), store.records, None)
     processes = min(usable_cores(), -(-corpus.size // BYTES_PER_PROCESS))
     shard = _Shard(store, shard_tokens, token_shape(encoder.fields))
-    for encoded in parallel_map(encoder, counted_chunks(), processes):
+    for encoded in parallel_map(encoder, chunks(records, CHUNK_CHARS), processes):
         shard.add(encoded)
         unused = sum(name.startswith("unused/") for name in store.tally)
         for name, count in encoded.tally.items():
             if unused < MAX_UNUSED_FIELDS or not name.startswith("unused/"):
                 store.tally[name] = store.tally.get(name, 0) + count
         store.bad_rows = (store.bad_rows + encoded.bad_rows)[:3]
-        store.records, store.examples = store.records + record_counts.popleft(), 0
+        store.records, store.examples = store.records + encoded.records, 0
     shard.write()
 
 

@@ -57,7 +57,7 @@ def looks_like_table(start: str, columns: Mapping[str, str]) -> bool:
 
 
 def csv_records(file: File, text: IO[str], start: str, columns: Mapping[str, str]) -> Iterator[Record]:
-    """Cells stay the text that was typed: no guessing at numbers, dates or missing values."""
+    """Read a CSV file. Cells stay the text that was typed: no guessing at numbers, dates or nulls."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     header = _find_header(start, columns, "\t" if file.suffix == ".tsv" else ",")
     if not header:

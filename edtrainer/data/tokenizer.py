@@ -70,10 +70,6 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
-    def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        files.write_files(folder, self.saved_files)
-
     def with_template(self, templates: dict[str, str]) -> "Tokenizer":
         kept = {name: content for name, content in self.saved_files.items() if not name.endswith(".jinja")}
         for name, source in templates.items():
@@ -89,7 +85,7 @@ def _backend(definition: str) -> tokenizers.Tokenizer:
 
 
 def load_tokenizer(name: str, cache: Path | None = None, option: str = "tokenizer") -> Tokenizer:
-    """`name` is a Hub id, a folder, or "bytes". `option` is what an error calls it."""
+    """Load the tokenizer of a Hub id or a folder, or "bytes". `option` is what an error calls it."""
     if name == "bytes":
         return Tokenizer(name, saved_files=byte_files(), **byte_description())
     folder = locate(name, [*_FILES, "config.json"], option)

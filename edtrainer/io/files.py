@@ -64,7 +64,7 @@ def unused_folder(name: str, option: str) -> Path:
 
 
 def children(folder: Path) -> list[Path]:
-    """Empty if the folder does not exist."""
+    """List a folder; one that does not exist is empty."""
     try:
         return sorted(folder.iterdir(), key=str)
     except (FileNotFoundError, NotADirectoryError):
@@ -242,7 +242,7 @@ def open_binary(path: str) -> IO[bytes]:
 
 
 def read_bytes(path: str) -> bytes:
-    """In one request, where opening a remote file takes three."""
+    """Read a whole file in one request, where opening a remote one takes three."""
     return filesystem(path).cat_file(path) if is_url(path) else Path(path).read_bytes()
 
 
@@ -281,7 +281,7 @@ def write_array(path: str, array: "np.ndarray") -> None:
 
 
 def read_array(path: str) -> "np.ndarray":
-    """Local arrays are mapped, copy-on-write because DLPack takes no read-only memory."""
+    """Read a .npy file. A local one is mapped, copy-on-write because DLPack takes no read-only memory."""
     import numpy as np
 
     if is_url(path):

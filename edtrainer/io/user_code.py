@@ -46,7 +46,7 @@ def load_reference(reference: str, place: str) -> Any:
 
 
 def import_source(source: Path | str, place: str) -> ModuleType:
-    """A file is run afresh each time, and a module only once."""
+    """Import a file, afresh each time, or a module, only once."""
     try:
         return _import_file(source) if isinstance(source, Path) else importlib.import_module(source)
     except Exception:

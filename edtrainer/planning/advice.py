@@ -38,7 +38,7 @@ def nothing_fits(
     ranked: list[Candidate],
     frozen_dtype: Callable[[], str] | None = None,
 ) -> str:
-    """`frozen_dtype` gives the type of the model's stored weights. Random ones have none, and get no LoRA."""
+    """Say what would fit. LoRA is suggested only with `frozen_dtype`, the stored weights' type."""
     smallest = min(candidate.memory.peak for candidate in ranked)
     ways = list(_ways_out(work, machine, given, frozen_dtype)) or ["a smaller model"]
     return (

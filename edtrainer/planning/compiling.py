@@ -49,7 +49,7 @@ class CompiledStep:
 def compile_apart(
     topology: str | None, model: dict[str, Any], work: Workload, layout: Layout, text: Path | None = None
 ) -> CompiledStep:
-    """`model` is config.json's content. The compiled program is written to `text`, if that is given."""
+    """Compile the step in a child process. `model` is config.json's content; the HLO goes to `text`."""
     if topology:
         stand_ins.require_compiler(parse_topology(topology).chip)
     request = {

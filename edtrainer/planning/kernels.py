@@ -21,7 +21,7 @@ from edtrainer.planning.workload import Layout, Workload
 
 
 def choose_kernels(work: Workload, layout: Layout, chip: Chip, present: bool = True) -> Kernels:
-    """Each fused kernel gets a trial, if the chip is `present`."""
+    """Choose the attention and MoE kernels. Each fused one gets a trial, if the chip is `present`."""
     target = Target(chip.platform, chip.capability, present)
     name, attention = choose_attention(work.attention, target, attention_cases(work))
     kernels = Kernels(attention, matmul_dtype=work.matmul_dtype, attention_name=name)
@@ -58,7 +58,7 @@ def check_kernels(work: Workload, chip: Chip) -> None:
 
 
 def attention_cases(work: Workload) -> list[AttentionCase]:
-    """Each window is a kernel of its own."""
+    """List the attention shapes to compile: each sliding window is a kernel of its own."""
     config = work.config
     sizes = work.seq_len, config.heads // config.kv_heads, config.head_size, work.dtype
     windows = dict.fromkeys(kind.window for kind in config.attention)
@@ -66,7 +66,7 @@ def attention_cases(work: Workload) -> list[AttentionCase]:
 
 
 def experts_case(work: Workload, mesh: Mapping[str, int], tokens: int) -> MatmulCase:
-    """`tokens` are those of one device's micro-batch."""
+    """Return the shape of one expert's matmul, for a micro-batch of `tokens` on each device."""
     experts, ep = work.experts, mesh["ep"]
     assert experts
     rows = min(ROOM, ep) * tokens * experts.active * ep // experts.count

@@ -36,7 +36,7 @@ class Candidate:
 
 
 def rank_layouts(work: Workload, machine: Machine, given: Constraints) -> list[Candidate]:
-    """Those that fit, fastest first; then the others, smallest first."""
+    """List the layouts: those that fit, fastest first; then the others, smallest first."""
     candidates = []
     for mesh in _meshes(work, machine, given.mesh):
         for micro, remat in itertools.product(

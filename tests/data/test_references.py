@@ -11,6 +11,7 @@ from edtrainer import UserError
 from edtrainer.data.encode import Encoder
 from edtrainer.data.records import Record
 from edtrainer.data.tokenizer import load_tokenizer
+from edtrainer.io.files import write_files
 from edtrainer.jobs.prepare_data import prepare_data
 from tests.data.helpers import SHARED, SMOL, target_texts, turns
 
@@ -85,7 +86,7 @@ def test_the_byte_tokenizers_export_is_the_same_tokenizer_to_transformers(tmp_pa
     from transformers import AutoTokenizer
 
     byte_tokenizer = load_tokenizer("bytes")
-    byte_tokenizer.save(tmp_path)
+    write_files(tmp_path, byte_tokenizer.saved_files)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     loaded, text = AutoTokenizer.from_pretrained(tmp_path), " naïve\n猫 ."
     assert loaded.encode(text) == list(text.encode()) and loaded.decode(loaded.encode(text)) == text

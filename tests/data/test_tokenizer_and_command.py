@@ -9,13 +9,14 @@ from edtrainer.config.data import DataOptions
 from edtrainer.data.prepare import tokenizer_for
 from edtrainer.data.template import BUILT_IN_TEMPLATES
 from edtrainer.data.tokenizer import load_template, load_tokenizer
+from edtrainer.io.files import write_files
 from edtrainer.jobs.prepare_data import prepare_data
 from tests.data.helpers import EOS, bpe_tokenizer, write_jsonl
 
 
 def test_the_byte_tokenizer_is_utf8_and_loads_from_its_export(tmp_path):
     text = "".join(map(chr, range(0x800))) + "猫😀 "
-    load_tokenizer("bytes").save(tmp_path)
+    write_files(tmp_path, load_tokenizer("bytes").saved_files)
     for tokenizer in (load_tokenizer("bytes"), load_tokenizer(str(tmp_path))):
         assert (tokenizer.size, tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id) == (259, 256, 257, 258)
         assert tokenizer.encode(text) == list(text.encode())
@@ -41,7 +42,10 @@ def test_a_folder_is_shown_to_transformers_once_and_exports_with_the_chosen_temp
     )
     assert first.encode("the cat") == backend.encode("the cat").ids
     monkeypatch.setattr(subprocess, "run", None)
-    tokenizer_for(DataOptions(data="x", chat_template="plain"), str(tmp_path)).save(tmp_path / "export")
+    write_files(
+        tmp_path / "export",
+        tokenizer_for(DataOptions(data="x", chat_template="plain"), str(tmp_path)).saved_files,
+    )
     assert (tmp_path / "export/chat_template.jinja").read_text() == BUILT_IN_TEMPLATES["plain"]
     assert "chat_template" not in json.loads((tmp_path / "export/tokenizer_config.json").read_text())
 

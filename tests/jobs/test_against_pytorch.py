@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 import edtrainer
 from edtrainer.cli.main import main
 from edtrainer.data.tokenizer import load_tokenizer
+from edtrainer.io.files import write_files
 from edtrainer.io.hub import locate
 from tests.helpers import TINY, records, text_rows, write_rows
 
@@ -25,7 +26,7 @@ def test_adamw_steps_and_the_export_match_pytorch(tmp_path, capsys):
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig.from_dict(TINY | {"attention_bias": True, "initializer_range": 0.1}))
     model.save_pretrained(tmp_path / "start")
-    load_tokenizer("bytes").save(tmp_path / "start")
+    write_files(tmp_path / "start", load_tokenizer("bytes").saved_files)
     data = write_rows(tmp_path / "rows.jsonl", [{"text": row["text"][:50]} for row in text_rows(10)])
     assert main(["data", "--model", str(tmp_path / "start"), "--data", str(data), "--json"]) == 0
     examples = [

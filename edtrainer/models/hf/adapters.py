@@ -121,7 +121,7 @@ def adapter_files(
     tensors: Mapping[str, np.ndarray],
     config_files: Mapping[str, bytes] | None = None,
 ) -> dict[str, bytes]:
-    """`config_files` are the files that go beside a model's weights."""
+    """Return the files of a PEFT folder. `config_files` are those that go beside a model's weights."""
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

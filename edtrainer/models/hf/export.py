@@ -29,7 +29,7 @@ def write_model(
     dtype: str | None = None,
     file_bytes: int = FILE_BYTES,
 ) -> None:
-    """`config_files` are the files beside the weights. With no `dtype`, tensors keep their type."""
+    """Write the weights, and `config_files` beside them. With no `dtype`, tensors keep their type."""
 
     def as_stored(name: str, index: Index) -> np.ndarray:
         tensor = read(name, index).T if architecture.is_transposed(name) else read(name, index)

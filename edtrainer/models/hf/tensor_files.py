@@ -74,7 +74,7 @@ class TensorFiles(WeightSource):
         return self._files.read(tensor, part)
 
     def _check(self) -> str:
-        """Gives the tensors' type."""
+        """Check the tensors' names and shapes against the config, and return their dtype."""
         architecture, headers, expected = self.architecture, self._files.headers, {}
         for tensor, (name, index) in architecture.tensors().items():
             shape = architecture.weights[name].shape[len(index) :]

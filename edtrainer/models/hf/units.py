@@ -11,7 +11,7 @@ ALL_LINEAR = "all-linear"
 
 
 def units(architecture: Architecture) -> dict[str, Unit]:
-    """In the order that they run. Experts, routers and a head that is the embedding are not among them."""
+    """List the linear layers in the order that they run, without experts, routers and a tied head."""
     weights = architecture.weights
     return {
         module: Unit(weights[name].shape[:-3:-1], f"{name}_bias" in weights)

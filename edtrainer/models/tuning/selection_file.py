@@ -21,7 +21,7 @@ FileName = str | os.PathLike[str]
 def write_selection(
     path: FileName, selection: Selection, units: Mapping[str, Unit], peak_bytes: int | None = None
 ) -> None:
-    """One unit to a line, in the model's order."""
+    """Write a selection file, one layer to a line, in the model's order."""
 
     def lines(entries: Mapping[str, Any]) -> str:
         rows = (f"    {json.dumps(name)}: {json.dumps(value)}" for name, value in entries.items())
@@ -58,12 +58,12 @@ def read_selection(path: FileName, units: Mapping[str, Unit]) -> Selection:
 
 
 def recorded_peak(path: FileName) -> int | None:
-    """Of a file that `read_selection` has accepted."""
+    """Return the peak memory that the search recorded, in a file that `read_selection` has accepted."""
     return _read_object(path).get("peak_bytes")
 
 
 def check_selection(given: Mapping[str, Any], units: Mapping[str, Unit], place: str) -> Selection:
-    """`given`, whose ranks may be names, in the model's order. `place` begins each error."""
+    """Check `given`, whose ranks may be names, and put it in the model's order. `place` begins errors."""
     if not given:
         raise UserError(f"{place}: no layer is selected, so nothing would train. Name at least one.")
     ranks = {}
