@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 
 from edtrainer.engine.terms import PyTree
 from edtrainer.io.errors import UserError
-from edtrainer.io.files import is_local, partial_path, to_path, writing
+from edtrainer.io.files import is_local, to_path, write_bytes, writing
 from edtrainer.sharding.hosts import is_leader
 from edtrainer.trainer.trees import by_name, map_named
 
@@ -28,13 +28,10 @@ def write_variables(file: str | os.PathLike[str], variables: PyTree) -> None:
     metadata = {"format": FORMAT, "version": VERSION, "tree": tree}
     if not is_leader():
         return
-    with writing(path):
-        if not is_local(path):
-            path.write_bytes(safetensors.numpy.save(tensors, metadata))
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial_path(path).write_bytes(safetensors.numpy.save(tensors, metadata))
-        partial_path(path).replace(path)
+    if is_local(path):
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(path, safetensors.numpy.save(tensors, metadata))
 
 
 def read_variables(file: str | os.PathLike[str]) -> PyTree:
