@@ -64,7 +64,7 @@ def problem_for(seed, options):
         list(learning)
     moved = np.roll(x, 1, axis=2)
     data = {"data": in_batches(moved[:1200], y[:1200]), "eval_data": [(moved[1200:], y[1200:])]}
-    return SharingSteps.open(trainer, options, init_vars=learning.variables, **data)
+    return SharingSteps(trainer, options, init_vars=learning.variables, **data)
 
 
 def main():

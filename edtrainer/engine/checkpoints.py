@@ -6,10 +6,10 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +66,7 @@ def saved_steps(folder: Path) -> list[int]:
     )
 
 
-class Checkpoints:
+class Checkpoints(AbstractContextManager):
     """Saves in the background, and prunes the oldest only after a newer one is complete."""
 
     def __init__(self, folder: Path, keep: int, hosts: Hosts) -> None:
@@ -79,9 +79,6 @@ class Checkpoints:
     def newest(self) -> int:
         """0 if there is none."""
         return max(self._steps, default=0)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # A save cannot finish once another host has failed, and waiting for it would hide the failure.

@@ -1,4 +1,4 @@
-"""Settings of the process that a job makes when it starts. Importing edtrainer makes none."""
+"""JAX's persistent compile cache. A job turns it on when it starts; importing edtrainer does not."""
 
 from pathlib import Path
 

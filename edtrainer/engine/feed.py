@@ -3,9 +3,9 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import jax
 from jax.sharding import Sharding
@@ -28,8 +28,8 @@ class BatchSource(Protocol):
         """
 
 
-class Feed(BatchSource):
-    """Prefetches (batch, cursor) pairs to the devices in a thread. They cannot depend on the weights."""
+class Feed(Iterator, contextlib.AbstractContextManager["Feed"]):
+    """A `BatchSource` that prefetches to the devices in a thread, so its batches cannot see the weights."""
 
     def __init__(
         self, source: Iterable[tuple[PyTree, Cursor]], place: Sharding | Callable, depth: int = 2
@@ -45,18 +45,12 @@ class Feed(BatchSource):
     def next_batch(self, state: TrainState) -> tuple[PyTree, Cursor]:
         return next(self)
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> tuple[PyTree, Cursor]:
         item = self._ready.get()
         if isinstance(item, BaseException):
             self._ready.put(item)
             raise item
         return item
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._closed.set()

@@ -4,7 +4,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -44,18 +45,15 @@ def means(outcome: Outcome) -> Record:
     }
 
 
-class Reporter:
+class Reporter(AbstractContextManager["Reporter"]):
     """Turns reports into `train` records, in order, and ends a run whose steps stay non-finite."""
 
-    def __init__(self, write: Callable[[Record], None], advice: Advice = COMMAND_ADVICE) -> None:
+    def __init__(self, write: Callable[[Record], None], advice: Advice) -> None:
         self._write, self._advice = write, advice
         self._thread = ThreadPoolExecutor(1, "edtrainer-reporter")
         self._pending: deque[Future] = deque()
         self._last_end = 0.0
         self.skipped_in_a_row = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._thread.shutdown()

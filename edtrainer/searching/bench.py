@@ -8,9 +8,9 @@ from typing import Any
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import say
 from edtrainer.models.tuning.selection import Selection
-from edtrainer.searching.choice import Rule, Trial
 from edtrainer.searching.journal import Journal
 from edtrainer.searching.problem import Problem, Squares, total_weights
+from edtrainer.searching.result import Rule, Trial
 from edtrainer.tracking.units import size
 
 

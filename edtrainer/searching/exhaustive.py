@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from edtrainer.io.errors import UserError
 from edtrainer.models.tuning.selection import Rank, Selection, Unit
 from edtrainer.searching.bench import Bench
-from edtrainer.searching.choice import Trial
 from edtrainer.searching.problem import least_of, offered_ranks, trained_weights, whole
+from edtrainer.searching.result import Trial
 
 
 def search_exhaustively(bench: Bench, steps: int, budget: int) -> Trial:

@@ -23,9 +23,8 @@ from edtrainer.searching.run import Outputs, run_search
 from edtrainer.searching.trials import EngineProblem, fingerprint, require_devices_for, summing_squares
 from edtrainer.trainer import Distributed, Trainer, unpack_x_y_sample_weight
 from edtrainer.trainer.batches import snapshot
-from edtrainer.trainer.forward import Forward
 from edtrainer.trainer.losses import weighted
-from edtrainer.trainer.models import Call, Variables
+from edtrainer.trainer.models import Variables
 from edtrainer.trainer.passes import Passes
 from edtrainer.trainer.program import Program
 from edtrainer.trainer.trees import by_name
@@ -44,32 +43,14 @@ def search_flax(trainer: Trainer, **given: Any) -> SearchResult:
         raise UserError(f"{name} says what trains, which the search is to find. Leave it out.")
     outputs = Outputs.at(options.out) if options.out else None
     memory = require_devices_for(options.memory_limit)
-    problem = FlaxProblem.open(trainer, options, **given)
+    problem = FlaxProblem(trainer, options, **given)
     settings = problem.settings() if outputs else None
     return run_search(problem, options, options.metric, outputs, settings, device_memory=memory)
 
 
 class FlaxProblem(EngineProblem):
     def __init__(
-        self, program: Program, variables: Variables, judge: Forward, metric: str, *data: Sequence[PyTree]
-    ) -> None:
-        super().__init__(program.mesh, *data)
-        self._program, self._judge, self._metric = program, judge, metric
-        self._key = jax.random.key(program.seed)
-        self._scoring = Program(program.forward, summing_squares(_per_output), self._key, variables)
-        # On the host, so that the devices hold only what a trial needs.
-        self._variables = jax.device_get(variables)
-        self.units = program.units(self.batches[0])
-        self.layers = [[name] for name in self.units]
-        self._evaluate = jax.jit(self._outcome)
-        # A metric that does not suit the model is refused before anything compiles.
-        self._evaluate.eval_shape(variables, self._place_held_out(self.held_out[0]), 0)
-        if metric != "loss":
-            self._check_labels(variables)
-
-    @classmethod
-    def open(
-        cls,
+        self,
         trainer: Trainer,
         options: FlaxSearchOptions,
         *,
@@ -81,14 +62,25 @@ class FlaxProblem(EngineProblem):
         init_vars: Any = None,
         method: Any = None,
         **kwargs: Any,
-    ) -> "FlaxProblem":
+    ) -> None:
         batches = [*map(snapshot, islice(chain.from_iterable(repeat(Passes(data))), options.steps))]
         held_out = [*map(snapshot, islice(Passes(eval_data, "eval_data", once=True), options.eval_batches))]
         program, variables = trainer._program(batches[0], strategy, rng_cols, init_vars, method, kwargs)
-        names = (rng_cols,) if isinstance(rng_cols, str) else tuple(rng_cols or ())
-        call = Call(method, kwargs | dict(eval_kwargs or {}), names, training=False)
-        judge = trainer._forward(program.forward.strategy, call, program.forward.losses)
-        return cls(program, variables, judge, options.metric, batches, held_out)
+        super().__init__(program.mesh, batches, held_out)
+        kwargs = kwargs | dict(eval_kwargs or {})
+        self._judge = trainer._judge(program.forward.strategy, rng_cols, method, kwargs)
+        self._program, self._metric = program, options.metric
+        self._key = jax.random.key(program.seed)
+        self._scoring = Program(program.forward, summing_squares(_per_output), self._key, variables)
+        # On the host, so that the devices hold only what a trial needs.
+        self._variables = jax.device_get(variables)
+        self.units = program.units(self.batches[0])
+        self.layers = [[name] for name in self.units]
+        self._evaluate = jax.jit(self._outcome)
+        # A metric that does not suit the model is refused before anything compiles.
+        self._evaluate.eval_shape(variables, self._place_held_out(self.held_out[0]), 0)
+        if self._metric != "loss":
+            self._check_labels(variables)
 
     def settings(self) -> dict[str, Any]:
         """Losses and optimizers are functions, so they are told apart by the programs that they make."""
@@ -141,11 +133,8 @@ class FlaxProblem(EngineProblem):
         for number, batch in enumerate(self.held_out, 1):
             _, y, weight = unpack_x_y_sample_weight(batch)
             if np.issubdtype(y.dtype, np.integer) and y.shape[1:] != shape[1:] and shape[-1] > 1:
-                counted = (
-                    True
-                    if weight is None
-                    else np.reshape(weight, np.shape(weight) + (1,) * (y.ndim - np.ndim(weight))) != 0
-                )
+                weight = np.asarray(1 if weight is None else weight)
+                counted = weight.reshape(weight.shape + (1,) * (y.ndim - weight.ndim)) != 0
                 if len(wrong := y[((y < 0) | (y >= shape[-1])) & counted]):
                     raise UserError(
                         f"eval_data, batch {number}: y holds {wrong[0]}, and the classes run from 0 to "
@@ -156,11 +145,8 @@ class FlaxProblem(EngineProblem):
         return self._judge.strategy.place(batch, training=False)
 
     def _outcome(self, variables: Variables, batch: PyTree, index: int) -> Outcome:
-        results, metric = (
-            self._judge.run(variables, batch, jax.random.fold_in(self._key, index)),
-            self._metric,
-        )
-        terms, y = results.losses, unpack_x_y_sample_weight(batch)[1]
+        results = self._judge.run(variables, batch, jax.random.fold_in(self._key, index))
+        metric, terms, y = self._metric, results.losses, unpack_x_y_sample_weight(batch)[1]
         if metric != "loss":
             if not (isinstance(results.prediction, jax.Array) and isinstance(y, jax.Array)):
                 raise UserError(

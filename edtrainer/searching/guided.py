@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from edtrainer.models.tuning.selection import Selection
 from edtrainer.searching.bench import Bench
-from edtrainer.searching.choice import Trial
-from edtrainer.searching.estimates import Estimates
 from edtrainer.searching.knapsack import Packing, front
 from edtrainer.searching.problem import Squares, least_of, whole
-from edtrainer.searching.scores import score_units
+from edtrainer.searching.result import Trial
+from edtrainer.searching.scores import Estimates, score_units
 
 _DEPTHS = 8
 # Each level aims at half the memory of the one before, beyond what the least selection takes.

@@ -21,19 +21,15 @@ class Squares(NamedTuple):
 class Problem(Protocol):
     """Sizes are a compiled step's peak bytes on one device, at the real batch size."""
 
-    @property
-    def units(self) -> Mapping[str, Unit]: ...
-
-    @property
-    def layers(self) -> Sequence[Sequence[str]]:
-        """The units' names, in the order that the model runs them."""
-
-    @property
-    def bands(self) -> int | None:
-        """For scanned layers: into how many runs, each with its own ranks, a selection may cut them."""
+    units: Mapping[str, Unit]
+    # The units' names, in the order that the model runs them.
+    layers: Sequence[Sequence[str]]
+    # For scanned layers: into how many runs, each with its own ranks, a selection may cut them.
+    bands: int | None = None
 
     def kind(self, name: str) -> str:
         """Within a band, units of one kind have one shape, and get one rank."""
+        return name
 
     def peak_bytes(self, selection: Selection) -> int: ...
 

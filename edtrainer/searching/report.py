@@ -1,13 +1,9 @@
 """A page with a plot and a table of memory against quality. It has no script and fetches nothing."""
 
-from importlib import resources
-
-import jinja2
 import numpy as np
 
-from edtrainer.io.terminal import printable
 from edtrainer.searching.result import SearchResult
-from edtrainer.tracking import charts, units
+from edtrainer.tracking import charts
 
 
 def report_page(result: SearchResult, limit: int) -> str:
@@ -28,14 +24,8 @@ def report_page(result: SearchResult, limit: int) -> str:
     chart = charts.chart(result.metric, f"peak memory per device, {unit}", series, "tight")
     assert chart
     *dots, at_limit, untrained = (curve.line.split(",") for curve in chart.curves)
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    environment.filters |= {"size": units.size, "figure": units.figure}
-    return environment.from_string(resources.files(__package__).joinpath("report.html").read_text()).render(
+    return charts.render_page(
+        __package__,
         result=result,
         limit=limit,
         trials=trials,

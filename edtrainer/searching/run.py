@@ -13,13 +13,12 @@ from edtrainer.io.files import output_folder, to_path, write_bytes, write_text
 from edtrainer.io.terminal import warn
 from edtrainer.models.tuning import selection_file
 from edtrainer.searching.bench import Bench
-from edtrainer.searching.choice import Rule
 from edtrainer.searching.exhaustive import search_exhaustively
 from edtrainer.searching.guided import search_guided
 from edtrainer.searching.journal import open_journal
 from edtrainer.searching.problem import Problem
 from edtrainer.searching.report import report_page
-from edtrainer.searching.result import SearchResult
+from edtrainer.searching.result import Rule, SearchResult
 
 
 @dataclass(frozen=True)

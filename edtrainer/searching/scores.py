@@ -1,15 +1,53 @@
-"""Squared gradients of every unit that can train within the limit, taken in pieces that fit it too."""
+"""What guides the search: estimates of memory, and squared gradients taken in pieces that fit the limit."""
 
 import itertools
 import math
 
+import numpy as np
+
 from edtrainer.io.errors import RunFailed
+from edtrainer.models.tuning.selection import Selection
 from edtrainer.searching.bench import Bench
-from edtrainer.searching.estimates import Estimates
 from edtrainer.searching.problem import Squares, least_of, offered_ranks, whole
 
 # A piece that turns out too large wastes a compile.
 _MARGIN = 0.9
+
+
+class Estimates:
+    """Guesses a selection's memory from the few that were compiled, so that compiles go to likely ones.
+
+    Peak bytes are an overhead that depends on the earliest layer that trains, plus so much per weight.
+    """
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        units, layers = bench.problem.units, bench.problem.layers
+        self._depths = {name: depth for depth, layer in enumerate(layers) for name in layer}
+        everything, first, last = whole(units), least_of(layers[0][0], units), least_of(layers[-1][-1], units)
+        more_weights = max(1, bench.weights(everything) - bench.weights(first))
+        self.bytes_per_weight = max(1e-3, (bench.peak(everything) - bench.peak(first)) / more_weights)
+        self._overheads: dict[int, float] = {}
+        self.learn(last)
+        self.learn(first)
+
+    def depth(self, selection: Selection) -> int:
+        return min(self._depths[name] for name in selection)
+
+    def learn(self, selection: Selection) -> None:
+        for_weights = self.bytes_per_weight * self._bench.weights(selection)
+        self._overheads[self.depth(selection)] = self._bench.peak(selection) - for_weights
+
+    def overhead(self, depth: int) -> float:
+        depths, overheads = zip(*sorted(self._overheads.items()), strict=True)
+        return float(np.interp(depth, depths, overheads))
+
+    def room(self, depth: int) -> float:
+        return self._bench.limit - self.overhead(depth)
+
+    def capacity(self, depth: int, peak_bytes: float) -> float:
+        """How many weights can train from `depth` on."""
+        return (peak_bytes - self.overhead(depth)) / self.bytes_per_weight
 
 
 def score_units(bench: Bench, estimates: Estimates) -> dict[str, Squares]:

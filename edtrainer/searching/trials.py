@@ -3,9 +3,8 @@
 import math
 import re
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 import jax
@@ -21,10 +20,10 @@ from edtrainer.engine.step import StepReport
 from edtrainer.engine.terms import PyTree
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import say
-from edtrainer.models.tuning.selection import Rank, Selection, Unit
+from edtrainer.models.tuning.selection import Rank, Selection
 from edtrainer.planning.compiling import peak_bytes
 from edtrainer.planning.detect import detect_machine
-from edtrainer.searching.problem import Squares
+from edtrainer.searching.problem import Problem, Squares
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.sharding.mesh import platform_of
 
@@ -40,18 +39,14 @@ class _NotFinite(Exception):
     pass
 
 
-@dataclass
 class _Trial(Tracker):
     """The loop's batch source and tracker for one trial, which ends at its first step that is not finite."""
 
-    batches: Sequence[PyTree]
-    place: Callable[[PyTree], PyTree]
-    _taken: int = 0
-    _said_at: float = field(default_factory=time.monotonic)
+    def __init__(self, batches: Sequence[PyTree], place: Callable[[PyTree], PyTree]) -> None:
+        self.batches, self._placed, self._said_at = batches, map(place, batches), time.monotonic()
 
-    def next_batch(self, state: TrainState) -> tuple[PyTree, int]:
-        self._taken += 1
-        return self.place(self.batches[self._taken - 1]), self._taken
+    def next_batch(self, state: TrainState) -> tuple[PyTree, None]:
+        return next(self._placed), None
 
     def write(self, record: Record) -> None:
         if record.get("skipped"):
@@ -61,12 +56,8 @@ class _Trial(Tracker):
             self._said_at = time.monotonic()
 
 
-class EngineProblem(ABC):
+class EngineProblem(Problem):
     """The batches stay on the host. With `scoring`, a step has `summing_squares` as its optimizer."""
-
-    units: Mapping[str, Unit]
-    layers: Sequence[Sequence[str]]
-    bands: int | None = None
 
     def __init__(self, mesh: Mesh, batches: Sequence[PyTree], held_out: Sequence[PyTree]) -> None:
         self.mesh, self.batches, self.held_out = mesh, batches, held_out
@@ -94,9 +85,6 @@ class EngineProblem(ABC):
     def report(self, state: TrainState, output: PyTree) -> StepReport:
         """Return the loop's report, given what a compiled step returned."""
         return output
-
-    def kind(self, name: str) -> str:
-        return name
 
     def idle_bytes(self, step: jax.stages.Compiled) -> int:
         """On each device, of arrays that training holds and this step never reads, so does not count."""

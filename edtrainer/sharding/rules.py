@@ -61,8 +61,8 @@ def mesh_axes(spec: PartitionSpec | list) -> tuple[str, ...]:
     return tuple(jax.tree.leaves(tuple(spec)))
 
 
-def shard_count(spec: PartitionSpec, sizes: Mapping[str, int]) -> int:
-    return _shards(mesh_axes(spec), sizes)
+def shard_count(spec: PartitionSpec | list, sizes: Mapping[str, int]) -> int:
+    return math.prod(sizes[axis] for axis in mesh_axes(spec))
 
 
 def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
@@ -95,13 +95,9 @@ def _compute_axes(axes: Axes, shape: Sequence[int], sizes: Mapping[str, int]) ->
     return assigned
 
 
-def _divides(axes: Sequence[str], size: int, sizes: Mapping[str, int]) -> bool:
+def _divides(axes: list[str], size: int, sizes: Mapping[str, int]) -> bool:
     # An axis of one device is left out: a collective over it would still copy the array.
-    return sizes[axes[-1]] > 1 and size % _shards(axes, sizes) == 0
-
-
-def _shards(axes: Sequence[str], sizes: Mapping[str, int]) -> int:
-    return math.prod(sizes[axis] for axis in axes)
+    return sizes[axes[-1]] > 1 and size % shard_count(axes, sizes) == 0
 
 
 def _spec(assigned: list[list[str]]) -> PartitionSpec:

@@ -1,11 +1,15 @@
-"""Lay out line charts for the report's template, which draws them as SVG."""
+"""Lay out line charts, and fill in the pages that draw them as SVG."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import jinja2
 import numpy as np
 
+from edtrainer.io.terminal import printable
+from edtrainer.tracking import units
 from edtrainer.tracking.summary import in_bins
 
 WIDTH, HEIGHT = 520, 230
@@ -64,6 +68,20 @@ def chart(title: str, x_label: str, series: Sequence[Series], scale: str = "zero
         dots = line if len(line) <= _MOST_DOTS else []
         curves.append(Curve(one.run, labels.index(one.label), " ".join(line), band, dots))
     return Chart(title, x_label, [*filter(None, labels)], x_axis.ticks(), y_axis.ticks(), curves)
+
+
+def render_page(package: str, **values: Any) -> str:
+    """Fill in the package's report.html. Every string is escaped."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(package, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {"size": units.size, "duration": units.duration, "figure": units.figure}
+    return environment.get_template("report.html").render(values)
 
 
 class _Axis:

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic_core import from_json
 
@@ -51,12 +51,6 @@ class MetricsLog:
         self._file = open_to_append(stored, cut)
         self._file.append(b"".join(line for offset, line in reversed(kept) if offset > cut))
         self.flush, self.sync, self.close = self._file.flush, self._file.sync, self._file.close
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def write(self, record: Record) -> None:
         self.latest[record["kind"]] = record

@@ -2,17 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import yaml
 
 from edtrainer.io.files import is_local, write_text
-from edtrainer.io.terminal import printable
-from edtrainer.tracking import charts, units
+from edtrainer.tracking import charts
 from edtrainer.tracking.charts import Chart, Series, chart
 from edtrainer.tracking.history import History
 from edtrainer.tracking.metrics_log import LOG_NAME
@@ -34,15 +31,8 @@ def write_report(logs: Sequence[Path], page: Path) -> None:
     ]
     names = dict.fromkeys(name for values in options for name in values)
     rows = {name: [values.get(name, "-") for values in options] for name in names}
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    environment.filters |= {"size": units.size, "duration": units.duration, "figure": units.figure}
-    text = environment.from_string(resources.files(__package__).joinpath("report.html").read_text()).render(
+    text = charts.render_page(
+        __package__,
         runs=runs,
         charts=[*filter(None, _charts(histories))],
         frame=charts,

@@ -29,7 +29,7 @@ class Sampler:
         self.queue_depth: Callable[[], int | None] = lambda: None
         self._processes: dict[int, psutil.Process] = {}
         self._peaks: Counter[int] = Counter()
-        self._gpus = _Gpus()
+        self._handles: list[Any] | None = None
         self._guard = Guard("a measurement of resources")
 
     def sample(self) -> Record:
@@ -60,9 +60,24 @@ class Sampler:
                 "limit_bytes": (reported or {}).get("bytes_limit"),
             }
             if device.platform == "gpu":
-                entry["busy_percent"] = self._guard(self._gpus.busy_percent, device.local_hardware_id)
+                entry["busy_percent"] = self._guard(self._busy_percent, device.local_hardware_id)
             entries.append(entry)
         return entries
+
+    def _busy_percent(self, ordinal: int) -> int | None:
+        """A GPU's utilisation from NVML, where it is installed."""
+        try:
+            import pynvml
+        except ImportError:
+            return None
+        try:
+            if self._handles is None:
+                self._handles = []
+                pynvml.nvmlInit()
+                self._handles = _visible_handles(pynvml)
+            return pynvml.nvmlDeviceGetUtilizationRates(self._handles[ordinal]).gpu if self._handles else None
+        except pynvml.NVMLError:  # No driver, or a slice of a GPU, which has no utilisation of its own.
+            return None
 
     def _own_processes(self) -> list[Record]:
         names = {psutil.Process().pid: "trainer"}
@@ -107,27 +122,6 @@ def _host_memory() -> Record:
             stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
             used, limit = int(stat["anon"]) + int(stat["shmem"]), allowed
     return {"memory_used_bytes": used, "memory_limit_bytes": limit}
-
-
-class _Gpus:
-    """Utilisation from NVML, where it is installed."""
-
-    def __init__(self) -> None:
-        self._handles: list[Any] | None = None
-
-    def busy_percent(self, ordinal: int) -> int | None:
-        try:
-            import pynvml
-        except ImportError:
-            return None
-        try:
-            if self._handles is None:
-                self._handles = []
-                pynvml.nvmlInit()
-                self._handles = _visible_handles(pynvml)
-            return pynvml.nvmlDeviceGetUtilizationRates(self._handles[ordinal]).gpu if self._handles else None
-        except pynvml.NVMLError:  # No driver, or a slice of a GPU, which has no utilisation of its own.
-            return None
 
 
 def _visible_handles(pynvml: Any) -> list[Any]:

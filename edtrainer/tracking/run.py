@@ -129,33 +129,24 @@ class RunTracker:
 
     def write(self, record: Record) -> None:
         if record["kind"] == "train":
-            record = record | self._derived(record)
+            if self._mfu_per_token_per_s and "tokens_per_s" in record:
+                record = record | {"mfu": record["tokens_per_s"] * self._mfu_per_token_per_s}
+            if compile_s := self._compiles.seconds.pop(record["step"], 0):
+                record = record | {"compile_s": compile_s}
         if not self._host:
             self._recorder.write(record)
-            self._show(record)
-        elif record["kind"] == "train":
-            self._recorder.step = record["step"]
+            if self._progress is None:
+                display = ProgressDisplay("step", self._run.resumed_step, self._last_step)
+                self._progress = self._open.enter_context(display)
+            self._progress.write(record)
         if record["kind"] == "train":
+            self._recorder.step = record["step"]
             self._recorder.note("loader", self._loader.add(record))
 
     def sync(self) -> None:
         """Makes the records durable, or fails: a checkpoint must not get ahead of them."""
         if not self._host:
             self._recorder.sync()
-
-    def _derived(self, record: Record) -> Record:
-        fields = {}
-        if self._mfu_per_token_per_s and "tokens_per_s" in record:
-            fields["mfu"] = record["tokens_per_s"] * self._mfu_per_token_per_s
-        if compile_s := self._compiles.seconds.pop(record["step"], 0):
-            fields["compile_s"] = compile_s
-        return fields
-
-    def _show(self, record: Record) -> None:
-        if self._progress is None:
-            display = ProgressDisplay("step", self._run.resumed_step, self._last_step)
-            self._progress = self._open.enter_context(display)
-        self._progress.write(record)
 
 
 def load_sinks(options: TrackingOptions) -> list[Any]:

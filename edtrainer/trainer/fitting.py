@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,8 @@ class Fitting:
     passes: Passes
     trained: Trained
     evaluation: Evaluation | None
+    # To start from. They are let go once the state is made.
+    variables: Variables
 
     def __post_init__(self) -> None:
         self._epochs = None if self.options.steps else self.options.epochs or 1
@@ -79,15 +81,14 @@ class Fitting:
         self._folder = self.run.folder
         self._frozen: PyTree = None
 
-    def fit(self, take_variables: Callable[[], Variables]) -> FitResult:
+    def fit(self) -> FitResult:
         run, folder = self.run, self._folder
         run.lock()
         earlier = run.hosts.from_leader(lambda: folder.earlier_run(self._fixed()))
         if run.saved_step:
-            take_variables()  # Only to free their memory.
+            self.variables = {}
             self._frozen = self._saved_frozen()
-        abstract = self.program.abstract(self.trained)
-        state, cursor = run.start_or_resume(abstract, lambda: self._start(take_variables()))
+        state, cursor = run.start_or_resume(self.program.abstract(self.trained), self._start)
         if self.evaluation:
             self.evaluation.check(self._variables(state))
         last_step = self._last_step(run.saved_step, cursor or {"epochs": 0, "batches": 0})
@@ -105,8 +106,9 @@ class Fitting:
             folder.path, folder.model, steps, train.get("loss"), held_out.get("loss"), metrics, variables
         )
 
-    def _start(self, variables: Variables) -> TrainState:
-        state, self._frozen = self.program.start(variables, self.trained)
+    def _start(self) -> TrainState:
+        state, self._frozen = self.program.start(self.variables, self.trained)
+        self.variables = {}
         return state
 
     def _saved_frozen(self) -> PyTree:

@@ -2,7 +2,6 @@
 
 import os
 import zlib
-from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
@@ -26,13 +25,6 @@ from edtrainer.trainer.weights import Trained
 VERSION = 1
 
 
-@dataclass(frozen=True)
-class _Static:
-    program: Program
-    passes: Passes
-    trained: tuple
-
-
 @jax.tree_util.register_pytree_with_keys_class
 class TrainIterator:
     """`next` makes one step and returns the prediction. Each `for` is one pass over the data.
@@ -41,28 +33,21 @@ class TrainIterator:
     it. The place in the data is not part of that.
     """
 
-    def __init__(self, program: Program, passes: Passes, variables: Variables, trained: Trained) -> None:
-        missed = np.zeros(max(1, len(program.weights.shapes)), np.int32)
-        self._set_up(program, passes, trained, *program.start(variables, trained), missed)
-        self._lent: set[str] = set()
-        self._steps: int | None = 0
-
-    def _set_up(
-        self,
-        program: Program,
-        passes: Passes,
-        trained: Trained,
-        state: TrainState,
-        frozen: PyTree,
-        missed: Any,
-    ) -> None:
+    def __init__(self, program: Program, passes: Passes, trained: Trained, *parts: PyTree) -> None:
         self._program, self._passes, self._trained = program, passes, trained
-        self._state, self._frozen, self._missed = state, frozen, missed
+        self._state, self._frozen, self._missed = parts
         # The fields of the state whose arrays the user may hold. They are copied before a step donates them.
         self._lent = set(TrainState._fields)
-        self._steps = None
+        self._steps: int | None = None
         self._step: Any = None
         self._sown: Variables = {}
+
+    @classmethod
+    def start(cls, program: Program, passes: Passes, variables: Variables, trained: Trained) -> Self:
+        missed = np.zeros(max(1, len(program.weights.shapes)), np.int32)
+        iterator = cls(program, passes, trained, *program.start(variables, trained), missed)
+        iterator._lent, iterator._steps = set(), 0
+        return iterator
 
     def __iter__(self) -> Self:
         self._passes.restart()
@@ -158,16 +143,16 @@ class TrainIterator:
         self._state, self._frozen, self._missed = state, frozen, counts
         self._trained, self._step = trained, None
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, PyTree]], _Static]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, PyTree]], tuple]:
         self._lent = set(TrainState._fields)
-        static = _Static(self._program, self._passes, tuple(self._trained.items()))
+        trained = tuple(self._trained.items())
         # Orbax passes over the gaps in a tree. With this key, it refuses a template that has other gaps.
-        layout = f"format_{VERSION}_frozen_set_{zlib.crc32(repr(static.trained).encode()):08x}"
+        layout = f"format_{VERSION}_frozen_set_{zlib.crc32(repr(trained).encode()):08x}"
         parts = {"state": self._state, "frozen": self._frozen, layout: self._missed}
+        static = self._program, self._passes, trained
         return [(GetAttrKey(name), part) for name, part in parts.items()], static
 
     @classmethod
-    def tree_unflatten(cls, static: _Static, parts: Any) -> Self:
-        iterator = cls.__new__(cls)
-        iterator._set_up(static.program, static.passes, dict(static.trained), *parts)
-        return iterator
+    def tree_unflatten(cls, static: tuple, parts: Any) -> Self:
+        program, passes, trained = static
+        return cls(program, passes, dict(trained), *parts)

@@ -14,13 +14,12 @@ from jax.extend.core import Var
 from edtrainer.engine.freezing import with_late_starts
 from edtrainer.engine.gradients import make_backward
 from edtrainer.engine.state import TrainState, abstract_state, initial_state, shardings
-from edtrainer.engine.step import make_train_step
+from edtrainer.engine.step import StepReport, apply_gradients, check_finite, checksum, make_train_step
 from edtrainer.engine.terms import CarryingLossFn, Outcome, PyTree, WeightedSum
 from edtrainer.models.tuning.selection import Unit
 from edtrainer.trainer.forward import Forward, updated
 from edtrainer.trainer.losses import LOSSES, add_to_logs, empty_logs
 from edtrainer.trainer.models import Variables
-from edtrainer.trainer.steps import make_eager_step, make_iterator_step
 from edtrainer.trainer.strategies import put
 from edtrainer.trainer.weights import Trained, Weights
 
@@ -98,10 +97,8 @@ class Program:
 
         others = {name: tree for name, tree in self._shapes.items() if name != "params"}
         jaxpr = jax.make_jaxpr(predict)(self._shapes["params"], others).jaxpr
-        units, used = (
-            self.weights.units,
-            _uses(jaxpr, dict(zip(jaxpr.invars, self.weights.shapes, strict=False))),
-        )
+        units = self.weights.units
+        used = _uses(jaxpr, dict(zip(jaxpr.invars, self.weights.shapes, strict=False)))
         owners = (name.rpartition("/")[0] for name in used)
         return {name: units[name] for name in (*owners, *units) if name in units}
 
@@ -119,9 +116,24 @@ class Program:
         if watched and compiled:
             return make_train_step(loss_fn, optimizer, self.mesh, abstract)
         backward = make_backward(loss_fn, self.mesh, abstract)
-        if watched:
-            return make_eager_step(backward, optimizer)
-        return make_iterator_step(backward, optimizer, abstract, compiled)
+
+        def eager_step(state: TrainState, frozen: PyTree, batch: PyTree) -> tuple[TrainState, StepReport]:
+            """The engine's step, uncompiled. It branches in Python, since `cond` would compile each time."""
+            result = backward(state, frozen, batch)
+            grad_norm, finite = check_finite(result)
+            state = apply_gradients(optimizer, result, state) if finite else state
+            report = StepReport(result.loss, grad_norm, finite, checksum(batch), result.outcome)
+            return state._replace(step=state.step + 1), report
+
+        # A search's journal holds a checksum of this program's text, which includes its name.
+        def train_step(state: TrainState, frozen: PyTree, batch: PyTree) -> tuple[TrainState, PyTree]:
+            """The iterator's step. It applies every update, and gives the model's output, not a report."""
+            result = backward(state, frozen, batch)
+            return apply_gradients(optimizer, result, state)._replace(step=state.step + 1), result.output
+
+        if not compiled:
+            return eager_step if watched else train_step
+        return jax.jit(train_step, donate_argnums=0, out_shardings=(shardings(abstract), None))
 
 
 def copied(tree: PyTree, abstract: PyTree) -> PyTree:

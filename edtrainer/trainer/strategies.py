@@ -16,7 +16,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
 from edtrainer.sharding.hosts import own_rows
 from edtrainer.sharding.mesh import AXES, BATCH_AXES, axis_sizes, build_mesh
-from edtrainer.sharding.rules import by_batch, replicated, shard_count
+from edtrainer.sharding.rules import by_batch, mesh_axes, replicated, shard_count
 from edtrainer.trainer.batches import part_of_batch
 from edtrainer.trainer.model_file import on_host
 from edtrainer.trainer.trees import by_name, map_named
@@ -222,7 +222,7 @@ def _rule(rule: Any, mesh: Mesh) -> tuple[re.Pattern, PartitionSpec]:
         pattern, spec = re.compile(rule[0]), PartitionSpec(*rule[1])
     except (TypeError, LookupError, re.error) as error:
         raise UserError(f"partition_rules: {rule!r:.200} is not (regex, PartitionSpec): {error}.") from None
-    axes = jax.tree.leaves(tuple(spec))
+    axes = mesh_axes(spec)
     if not set(axes) <= set(mesh.axis_names) or len(set(axes)) < len(axes):
         raise UserError(
             f"partition_rules: {pattern.pattern!r} has {spec}. Use each of the mesh's axes at most once: "

@@ -13,6 +13,7 @@ from flax import nnx
 from edtrainer.engine.terms import PyTree
 from edtrainer.io.errors import UserError
 from edtrainer.trainer.batches import check_numbers, pack_x_y_sample_weight, unpack_x_y_sample_weight
+from edtrainer.trainer.evaluation import Evaluation
 from edtrainer.trainer.forward import Forward
 from edtrainer.trainer.iterator import TrainIterator
 from edtrainer.trainer.losses import Loss, named_losses, named_metrics
@@ -66,7 +67,7 @@ class Trainer:
         """
         passes = Passes(dataset)
         program, variables = self._program(passes.first, strategy, rng_cols, init_vars, method, kwargs)
-        return TrainIterator(program, passes, variables, program.weights.choose(trainable, frozen))
+        return TrainIterator.start(program, passes, variables, program.weights.choose(trainable, frozen))
 
     def fit(
         self,
@@ -99,7 +100,6 @@ class Trainer:
         from edtrainer.config.load import load_options
         from edtrainer.runs.lifecycle import open_run
         from edtrainer.tracking.run import check_profile
-        from edtrainer.trainer.evaluation import Evaluation
         from edtrainer.trainer.fit_folder import FitFolder
         from edtrainer.trainer.fitting import Fitting, expected_steps
 
@@ -108,8 +108,7 @@ class Trainer:
         options = load_options(FitOptions, None, {"out": out, **length, **groups})
         evaluation = None
         if eval_data is not None:
-            call = Call(method, kwargs | dict(eval_kwargs or {}), _names(rng_cols), training=False)
-            forward = self._forward(strategy, call, named_losses(self.losses))
+            forward = self._judge(strategy, rng_cols, method, kwargs | dict(eval_kwargs or {}))
             evaluation = Evaluation(forward, Passes(eval_data, "eval_data"), metrics, self._key())
         elif eval_every or eval_kwargs or named_metrics(metrics):
             raise UserError(
@@ -124,10 +123,9 @@ class Trainer:
                     passes.first, strategy, rng_cols, init_vars, method, kwargs
                 )
                 trained = program.weights.choose(trainable, frozen)
-                fitting = Fitting(run, options, program, passes, trained, evaluation)
-            # In a list, so that the run can take them and no second copy stays on the devices.
-            handed_over, variables = [variables], {}
-            return fitting.fit(handed_over.pop)
+                fitting = Fitting(run, options, program, passes, trained, evaluation, variables)
+            del variables  # The run takes them, so that no second copy stays on the devices.
+            return fitting.fit()
 
     def predict(
         self,
@@ -187,6 +185,11 @@ class Trainer:
         forward, key = self._forward(strategy, call, named_losses(self.losses)), self._key()
         variables = forward.initial_variables(init_vars, batch, key)
         return Program(forward, self.optimizer, key, variables), variables
+
+    def _judge(self, strategy: Any, rng_cols: Sequence[str], method: Method, kwargs: Mapping) -> Forward:
+        """The model and its losses, for held-out data."""
+        call = Call(method, kwargs, _names(rng_cols), training=False)
+        return self._forward(strategy, call, named_losses(self.losses))
 
     def _forward(self, strategy: Any, call: Call, losses: Mapping[str, Loss]) -> Forward:
         model = model_for(self.model, call, self.mutable, self.capture_intermediates)

@@ -78,7 +78,7 @@ def test_scores_and_metrics_are_those_of_a_linear_model_on_paper(strategy):
         model, lambda batch, out: (out - batch[1]) ** 2 / 2, optax.sgd(1e38), strategy=strategy
     )
     options = FlaxSearchOptions(memory_limit=0, metric="mae", steps=3)
-    problem = FlaxProblem.open(trainer, options, data=[batch], eval_data=[batch])
+    problem = FlaxProblem(trainer, options, data=[batch], eval_data=[batch])
     [name] = problem.units
     delta = weight[:, None] * error / devices
     expected = [3 * np.square(delta.sum(0)).sum(), 0, 3 * np.square(x.T @ delta[:, 2:]).sum()]
@@ -103,3 +103,10 @@ def test_mistakes_are_named(model, given, message):
     trainer = edtrainer.Trainer(model, lambda batch, out: out.sum(), optax.sgd(0.1))
     with pytest.raises(UserError, match=message):
         edtrainer.search(trainer, **{"data": data, "eval_data": data, "memory_limit": 0} | given)
+
+
+def test_held_out_batches_get_the_random_streams_that_training_gets():
+    trainer = edtrainer.Trainer(Classifier(), cross_entropy, optax.sgd(0.1), mutable=["batch_stats"])
+    data, options = labelled(0, [4]), FlaxSearchOptions(memory_limit=0, steps=1)
+    problem = FlaxProblem(trainer, options, data=data, eval_data=data, rng_cols=None, train=True)
+    assert list(problem.units) == ["stem", "head"]

@@ -8,8 +8,8 @@ import pytest
 from edtrainer import RunFailed, UserError
 from edtrainer.models.tuning.selection import Rank, Unit
 from edtrainer.searching import knapsack
-from edtrainer.searching.choice import Rule, Trial
 from edtrainer.searching.problem import Squares, offered_ranks, total_weights, whole
+from edtrainer.searching.result import Rule, Trial
 from tests.searching.problems import Network, search
 
 MODES = pytest.mark.parametrize("mode", ["guided", "exhaustive"])

@@ -1,5 +1,6 @@
 import json
 import random
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def test_a_log_cut_anywhere_resumes_with_each_step_once(folder, monkeypatch):
         kept = [record for record in whole if record["step"] <= saved]
         text = "".join(lines)
         path.write_text(text[: seeded.randint(len("".join(lines[: len(kept)])), len(text))])
-        with MetricsLog(path, saved) as log:
+        with closing(MetricsLog(path, saved)) as log:
             assert log.latest == {record["kind"]: record for record in kept if record["step"] == saved}
             for record in whole[len(kept) :]:
                 log.write(record)
@@ -43,7 +44,7 @@ def test_a_resume_takes_back_results_and_keeps_what_happened(tmp_path):
         ("end", 2),
     ]
     write_log(tmp_path, [{"kind": kind, "step": step, "step_time_s": 3.0} for kind, step in kinds])
-    with MetricsLog(tmp_path / "metrics.jsonl", 1) as log:
+    with closing(MetricsLog(tmp_path / "metrics.jsonl", 1)) as log:
         assert (log.lost_steps, log.lost_s) == (1, 3.0)
     left = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     assert [(line["kind"], line["step"]) for line in left] == [kinds[0], kinds[2], kinds[3], kinds[6]]
@@ -55,7 +56,7 @@ def test_a_resume_reads_and_writes_only_the_tail(folder, monkeypatch):
     read, upload = appendable._read, appendable.upload
     monkeypatch.setattr(appendable, "_read", lambda *span: moved.append(span[2] - span[1]) or read(*span))
     monkeypatch.setattr(appendable, "upload", lambda to, data: moved.append(len(data)) or upload(to, data))
-    with MetricsLog(path, 99_998) as log:
+    with closing(MetricsLog(path, 99_998)) as log:
         log.write({"kind": "train", "step": 99_999, "loss": 1.0})
         log.sync()
         assert last_records(folder) == {"train": {"kind": "train", "step": 99_999, "loss": 1.0}}
@@ -107,7 +108,7 @@ def test_only_a_whole_train_line_is_a_step(folder, text, expected):
 
 
 def test_values_that_json_lacks_stay_valid_json(tmp_path):
-    with MetricsLog(tmp_path / "log", 0) as log:
+    with closing(MetricsLog(tmp_path / "log", 0)) as log:
         log.write(
             {"kind": "train", "loss": float("nan"), "parts": {"a": np.float32("inf"), "b": np.arange(2)}}
         )

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 from flax import linen, nnx
 
-from edtrainer import JIT, Eager, Sharded, Trainer, UserError
+from edtrainer import JIT, Eager, RunFailed, Sharded, Trainer, UserError
 from edtrainer.trainer.model_file import read_variables, write_variables
 from tests.trainer.helpers import (
     MLP,
@@ -216,3 +216,15 @@ def test_statistics_that_init_vars_lack_are_not_restarted_silently():
     iterator = trainer.train(batches(), init_vars={"params": {"scale": np.ones(8), "bias": np.ones(8)}})
     with pytest.raises(UserError, match="Give init_vars all of 'batch_stats'"):
         next(iterator)
+
+
+def test_a_model_file_that_does_not_reach_the_disk_leaves_the_earlier_one_alone(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    write_variables(tmp_path / "model", {"params": {"w": np.ones(2)}})
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(RunFailed, match="could not be written"):
+        write_variables(tmp_path / "model", {"params": {"w": np.zeros(2)}})
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert read_variables(tmp_path / "model")["params"]["w"].tolist() == [1, 1]
