@@ -61,7 +61,7 @@ def edtrainer_side(part: str, arguments: argparse.Namespace) -> dict:
         "tokens_per_s": speed,
         "mfu": run.mfu(speed),
         "note": f"{devices[0].device_kind}, {work.batch_size} x {work.seq_len}, "
-        f"{', '.join(filter(None, kernels))}, {run.describe()}",
+        f"{', '.join(filter(None, kernels))}, {run.layout.describe()}",
         "work": {
             "settings": settings,
             "rows": work.batch_size,

@@ -92,7 +92,7 @@ def _run_checks(chip: Chip, devices: list[jax.Device], scratch: Path) -> Iterato
         got, expected = (each.train(each.start(), range(3))[1] for each in (run, alone))
         error = float(np.abs(got / expected - 1).max())
         trial.require(error, _MESH_TOLERANCE[work.dtype])
-        return f"{run.describe()}: 3 steps within {error:.1e} of one device with no accumulation"
+        return f"{run.layout.describe()}: 3 steps within {error:.1e} of one device with no accumulation"
 
     def resumed() -> str:
         from edtrainer.engine.checkpoints import Checkpoints
@@ -130,7 +130,8 @@ def _speed(chip: Chip, devices: list[jax.Device]) -> str:
     mfu = f"{share:.1%}" if (share := run.mfu(speed)) else "unknown for this chip"
     return (
         f"{speed:,.0f} tokens/s, MFU {mfu}; {work.parameters / 1e6:,.0f}M parameters, {work.batch_size} x "
-        f"{work.seq_len:,} tokens, {work.dtype}, {run.kernels.attention_name} attention, {run.describe()}"
+        f"{work.seq_len:,} tokens, {work.dtype}, {run.kernels.attention_name} attention, "
+        f"{run.layout.describe()}"
     )
 
 

@@ -57,9 +57,6 @@ class SyntheticRun:
         self.program = train_program(decoder, UpdateRule(), *sizes)
         self._step = self.program.compile()
 
-    def describe(self) -> str:
-        return self.layout.describe()
-
     def start(self) -> TrainState:
         params = random_params(self.work.config, self.mesh, 0)
         return initial_state(params, self.program.optimizer, 0, self.program.state)

@@ -10,16 +10,8 @@ from edtrainer import __version__
 from edtrainer.checks.finding import Finding
 
 _SHOWN = (
-    *(
-        "jax",
-        "jaxlib",
-        "libtpu",
-        "jax-cuda12-plugin",
-        "jax-cuda13-plugin",
-        "nvidia-cudnn-cu12",
-        "nvidia-cudnn-cu13",
-    ),
-    *("tokamax", "flax", "optax"),
+    *("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin"),
+    *("nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "tokamax", "flax", "optax"),
     *("orbax-checkpoint", "tensorflow", "tensorflow-cpu", "transformers", "datasets"),
 )
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from edtrainer.config.data import DEFAULT_SEQ_LEN
 from edtrainer.config.generate import AnswerOptions, LoadOptions
 from edtrainer.config.load import load_options
 from edtrainer.data.records import Record
@@ -17,13 +18,13 @@ from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.inference import forward
 from edtrainer.inference.answer import Answer
 from edtrainer.inference.answering import Answering, Completion, GenerateResult
-from edtrainer.inference.arguments import as_list, check_length, checked_ids, read_prompt
 from edtrainer.inference.opening import OpenedModel
-from edtrainer.inference.placement import check_attention, check_fit, for_whole_sequences, place_decoder
+from edtrainer.inference.placement import check_attention, check_fit, place_decoder, with_kernels
 from edtrainer.inference.prompts import Prompt
 from edtrainer.io import checksums
 from edtrainer.io.errors import RunFailed, UserError
 from edtrainer.io.terminal import warn
+from edtrainer.models.config import DecoderConfig
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.hf.loading import WeightSource
 from edtrainer.sharding.hosts import Hosts
@@ -69,12 +70,8 @@ class Model:
         attention: str = "auto",
     ) -> None:
         """Read the weights onto the decoder's mesh."""
-        self._opened, self._decoder, self._batch_size, self._attention = (
-            opened,
-            decoder,
-            batch_size,
-            attention,
-        )
+        self._opened, self._decoder = opened, decoder
+        self._batch_size, self._attention = batch_size, attention
         self.params = weights.frozen(decoder.tuning, decoder.mesh)
 
     @property
@@ -85,10 +82,10 @@ class Model:
         """Return the float32 logits after each token of `ids`, which are integers [batch, seq]."""
         with joined(self._opened.options.hosts) as hosts:
             with hosts.together():
-                ids = checked_ids(ids, "ids", ("batch", "seq"), self._opened.config.vocab)
+                ids = _checked_ids(ids, "ids", ("batch", "seq"), self._opened.config.vocab)
                 if not ids.size:
                     raise UserError(f"ids: the shape is {list(ids.shape)}. Give at least one token.")
-                check_length(self._opened.config, ids.shape[1], "ids")
+                _check_length(self._opened.config, ids.shape[1], "ids")
             hosts.require_same({"ids": checksums.digest(ids.shape, ids.tobytes())})
             return forward.all_logits(self._forward_decoder, self.params, ids, self._batch_size, hosts)
 
@@ -116,7 +113,7 @@ class Model:
         with joined(self._opened.options.hosts) as hosts:
             with hosts.together():
                 settings = load_options(AnswerOptions, None, options)
-                records = [self._record(*each) for each in enumerate(as_list(prompts, "prompts"), 1)]
+                records = [self._record(*each) for each in enumerate(_as_list(prompts, "prompts"), 1)]
                 if records:
                     answering = self._opened.answering(records, settings)
                     check_fit(self._decoder, self._batch_size, answering)
@@ -145,10 +142,10 @@ class Model:
     @cached_property
     def _forward_decoder(self) -> Decoder:
         """Chosen on first use, since the kernels' trials take time and generation needs none of them."""
-        return for_whole_sequences(self._decoder, self._attention, self._batch_size)
+        return with_kernels(self._decoder, self._attention, self._batch_size, DEFAULT_SEQ_LEN)
 
     def _record(self, number: int, prompt: Any) -> Record | Prompt:
-        body = read_prompt(prompt, place := f"prompt {number}", self.tokenizer.size)
+        body = _read_prompt(prompt, place := f"prompt {number}", self.tokenizer.size)
         if isinstance(body, dict):
             return Record(place, body, 0)
         return Prompt(place, self.tokenizer.decode(body), body.tolist())
@@ -157,8 +154,8 @@ class Model:
         self, prompts: Any, continuations: Any, chat: bool
     ) -> tuple[list[list[int]], list[list[int]]]:
         opened, vocab = self._opened, self._opened.config.vocab
-        continuations = as_list(continuations, "continuations")
-        prompts = as_list(prompts, "prompts") * (len(continuations) if isinstance(prompts, str) else 1)
+        continuations = _as_list(continuations, "continuations")
+        prompts = _as_list(prompts, "prompts") * (len(continuations) if isinstance(prompts, str) else 1)
         if len(prompts) != len(continuations):
             raise UserError(
                 f"There are {len(prompts):,} prompts and {len(continuations):,} continuations. "
@@ -168,9 +165,9 @@ class Model:
             opened.require_template()
         encoders, contexts, targets = {}, [], []
         for number, (prompt, rest) in enumerate(zip(prompts, continuations, strict=True), 1):
-            body = read_prompt(prompt, place := f"prompt {number}", vocab)
+            body = _read_prompt(prompt, place := f"prompt {number}", vocab)
             if not isinstance(rest, str):
-                rest = checked_ids(rest, f"continuation {number}", ("seq",), vocab).tolist()
+                rest = _checked_ids(rest, f"continuation {number}", ("seq",), vocab).tolist()
             if isinstance(body, dict):
                 if (is_chat := chat or not isinstance(prompt, str)) not in encoders:
                     encoders[is_chat] = opened.encoder(is_chat)
@@ -189,9 +186,67 @@ class Model:
         # The last token is only predicted, so it takes no position.
         if lengths := [len(context) + len(rest) - 1 for context, rest in zip(contexts, targets, strict=True)]:
             place = f"prompt {np.argmax(lengths) + 1} with its continuation"
-            check_length(opened.config, max(lengths), place)
+            _check_length(opened.config, max(lengths), place)
         return contexts, targets
 
     def _not_finite(self, place: str) -> RunFailed:
         name = self._opened.options.model
         return RunFailed(f"{place}: the logits are not finite. The weights of {name} may be damaged.")
+
+
+def _checked_ids(value: Any, place: str, axes: tuple[str, ...], vocab: int) -> np.ndarray:
+    """Return `value` as int32 ids with those axes."""
+    wanted = f"Give integers of shape [{', '.join(axes)}]"
+    try:
+        ids = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"{place}: this is not one array ({error!s:.200}). {wanted}.") from None
+    if ids.size and ids.dtype.kind not in "iu":
+        kind = "text" if ids.dtype.kind in "SU" else f"of type {ids.dtype}"
+        raise UserError(f"{place}: the values are {kind}. {wanted}.")
+    if ids.ndim != len(axes):
+        raise UserError(f"{place}: the shape is {list(ids.shape)}. {wanted}.")
+    if len(outside := np.argwhere((ids < 0) | (ids >= vocab))):
+        raise UserError(
+            f"{place}: the id {ids[tuple(outside[0])]} at {outside[0].tolist()} is outside the vocabulary. "
+            f"Give ids from 0 to {vocab - 1:,}."
+        )
+    return ids.astype(np.int32)
+
+
+def _check_length(config: DecoderConfig, length: int, place: str) -> None:
+    """Refuse an input past the model's hard limit, and warn of one past the length that it trained on."""
+    if config.length_limit and length > config.length_limit:
+        raise UserError(
+            f"{place}: the input has {length:,} tokens, and this model takes at most "
+            f"{config.length_limit:,}. Shorten it."
+        )
+    if length > config.max_length:
+        warn(
+            f"{place}: {length:,} tokens go beyond the model's max_position_embeddings "
+            f"({config.max_length:,}); it has not seen such positions."
+        )
+
+
+def _as_list(values: Any, name: str) -> list[Any]:
+    """Return the items of a list. One text or one row counts as a list of one."""
+    if isinstance(values, str | Mapping):
+        return [values]
+    if not isinstance(values, Iterable) or isinstance(values, bytes | set) or getattr(values, "ndim", 1) == 0:
+        raise UserError(f"{name}: {values!r:.80} is not a text or a list. Give one of those.")
+    return list(values)
+
+
+def _read_prompt(prompt: Any, place: str, vocab: int) -> dict[str, Any] | np.ndarray:
+    """Return a prompt as a row of a prompt file, or as its ids."""
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, Mapping):
+        return dict(prompt)
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        return {"messages": list(prompt)}
+    if not len(ids := _checked_ids(prompt, place, ("seq",), vocab)):
+        raise UserError(
+            f"{place}: it has no ids, so nothing predicts the first token. Give one, such as BOS."
+        )
+    return ids

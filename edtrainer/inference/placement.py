@@ -43,7 +43,7 @@ def place_decoder(
             break
     description = check_fit(decoder, options.batch_size, answering)
     # The KV cache does the attention, so only the experts have a kernel to choose.
-    return _with_kernels(decoder, "blockwise", batch_size, sizes["sp"]), f"mesh: {description}"
+    return with_kernels(decoder, "blockwise", batch_size, sizes["sp"]), f"mesh: {description}"
 
 
 def check_fit(decoder: Decoder, batch_size: int, answering: Answering | None) -> str:
@@ -70,12 +70,8 @@ def check_attention(decoder: Decoder, attention: str) -> None:
     )
 
 
-def for_whole_sequences(decoder: Decoder, attention: str, batch_size: int) -> Decoder:
-    """Return the same decoder with the kernels for a forward pass that has no KV cache."""
-    return _with_kernels(decoder, attention, batch_size, DEFAULT_SEQ_LEN)
-
-
-def _with_kernels(decoder: Decoder, attention: str, batch_size: int, seq_len: int) -> Decoder:
+def with_kernels(decoder: Decoder, attention: str, batch_size: int, seq_len: int) -> Decoder:
+    """Return the same decoder with the kernels for a forward pass of that shape."""
     sizes = dict(decoder.mesh.shape)
     work = Workload(decoder.config, seq_len, batch_size, decoder.dtype, None, attention)
     layout = Layout(sizes, -(-batch_size // batch_shards(sizes)), "none")

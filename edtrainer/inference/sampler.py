@@ -58,10 +58,8 @@ class Sampler:
         decoder, platform = self.decoder, platform_of(self.decoder.mesh)
         chunk, longest = prefill_chunk(self.longest_prompt, platform), max(map(len, prompts))
         end = longest + -longest % chunk
-        padded, starts = (
-            np.zeros((self.batch_size, end), np.int32),
-            np.full(self.batch_size, end - 1, np.int32),
-        )
+        padded = np.zeros((self.batch_size, end), np.int32)
+        starts = np.full(self.batch_size, end - 1, np.int32)
         for row, prompt in enumerate(prompts):
             starts[row] = end - len(prompt)
             padded[row, starts[row] :] = prompt

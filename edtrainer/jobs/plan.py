@@ -26,7 +26,6 @@ from edtrainer.planning.detect import detect_machine
 from edtrainer.planning.layouts import Candidate, Constraints, rank_layouts
 from edtrainer.planning.placement import workload
 from edtrainer.planning.workload import Workload
-from edtrainer.pretrained.frozen_dtype import frozen_dtype
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
 from edtrainer.training.length import RunLength, estimate_hours, run_length
@@ -96,12 +95,11 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
         chosen, compiled = _compile_until_one_fits(settings, dict(source.architecture.settings), work, ranked)
     alternatives = [other for other in ranked if other.layout != chosen.layout and other.fits][: _SHOWN - 1]
     advice = None
-    if not chosen.fits:
-        advice = (
-            compiled and "The compiler found no room for this step. Use more chips, or a shorter --seq-len."
-        )
-        stored = None if carried.get("init") == "random" else lambda: frozen_dtype(source)
-        advice = advice if ranked[0].fits else nothing_fits(work, machine, given, ranked, stored)
+    if not chosen.fits and ranked[0].fits:
+        advice = "The compiler found no room for this step. Use more chips, or a shorter --seq-len."
+    elif not chosen.fits:
+        stored = None if carried.get("init") == "random" else source.frozen_dtype
+        advice = nothing_fits(work, machine, given, ranked, stored)
     if memory_warning := None if compiled else close_call(chosen.memory.peak, machine):
         warn(memory_warning)
     hours, hours_note = estimate_hours(length, chosen, machine.chip)
@@ -117,7 +115,7 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
         config=_write_config(settings, carried | _run_options(settings, length), work, chosen)
         if chosen.fits
         else None,
-        advice=advice or None,
+        advice=advice,
         memory_warning=memory_warning,
         steps=length.steps,
         hours=hours,
@@ -140,7 +138,7 @@ def _tuning(settings: PlanOptions, source: ModelSource) -> Tuning:
     if defaults := lora_defaults(settings, source) if source.base else None:
         settings = settings.model_copy(update={"lora": LoraOptions(**nest(defaults)["lora"])})
     frozen = source.base if source.base and not settings.trainable else source
-    return choose_tuning(settings, source, lambda: frozen_dtype(frozen))
+    return choose_tuning(settings, source, frozen.frozen_dtype)
 
 
 def _run_options(settings: PlanOptions, length: RunLength) -> dict[str, Any]:

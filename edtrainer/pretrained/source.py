@@ -1,5 +1,6 @@
 """Open whatever `--model` names: a Hub id, a model folder, an adapter, a run folder or one checkpoint."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -40,7 +41,10 @@ class ModelSource:
     def open(cls, name: str, adapter: bool = True) -> "ModelSource":
         """With `adapter` off, an adapter in the folder is passed over."""
         if is_local(path := to_path(name)) and is_easydel(path):
-            return cls._open_easydel(name, path)
+            saved = EasyDelFiles(path)
+            return cls(
+                name, str(saved.folder), saved.folder, read_architecture(*saved.settings()), easydel=saved
+            )
         home, checkpoint = find_in_run(path) or (None, None)
         files = str(home) if home else name
         folder = locate(files, ["config.json", GENERATION_FILE, ADAPTER_CONFIG], "model")
@@ -52,11 +56,6 @@ class ModelSource:
                 f"model: {name} has no config.json. Give a Hugging Face model, an adapter or a run folder."
             )
         return cls(name, files, folder, read_architecture(read_json(path), str(path)), checkpoint)
-
-    @classmethod
-    def _open_easydel(cls, name: str, path: Path) -> "ModelSource":
-        files = EasyDelFiles(path)
-        return cls(name, str(files.folder), files.folder, read_architecture(*files.settings()), easydel=files)
 
     @classmethod
     def _open_adapter(cls, name: str, folder: Path) -> "ModelSource":
@@ -91,6 +90,15 @@ class ModelSource:
         if self.checkpoint:
             return CheckpointWeights(self.checkpoint, self.architecture)
         return TensorFiles(locate(self.files, ["model*.safetensors", INDEX_FILE], "model"), self.architecture)
+
+    def frozen_dtype(self) -> str:
+        """The weights' type, with no download: that of local files, else of config.json, else float32."""
+        if self.checkpoint or self.base:  # Trained and merged weights are float32.
+            return "float32"
+        with contextlib.suppress(UserError):
+            return TensorFiles(self.folder, self.architecture, self.easydel).dtype
+        stated = self.architecture.settings.get("dtype") or self.architecture.settings.get("torch_dtype")
+        return stated if stated in ("bfloat16", "float16") else "float32"
 
     def row_length(self, seq_len: int | None) -> int:
         config = self.architecture.config

@@ -133,14 +133,6 @@ class RunFolder(Folder):
                 )
             time.sleep(0.5)
 
-    def refuse_restart_if_exported(self, earlier: RunRecord) -> None:
-        if earlier.exported_step:
-            raise UserError(
-                f"out: {self.path} was trained for {earlier.exported_step:,} steps, but its checkpoints "
-                "are gone, so it cannot be continued. To go on from its weights, "
-                f"pass --model {self.model} and a new --out."
-            )
-
     def read_record(self) -> RunRecord | None:
         return self._as_record(self.read_values())
 

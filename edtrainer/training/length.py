@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from edtrainer.config.data import Source
 from edtrainer.config.planning import PlanOptions
-from edtrainer.config.training import TrainOptions
-from edtrainer.data.prepare import Prepared, Preparer, tokenizer_for
+from edtrainer.data.prepare import Preparer, tokenizer_for
 from edtrainer.data.sources import Corpus, resolve
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import say
@@ -16,7 +15,7 @@ from edtrainer.planning.chips import Chip
 from edtrainer.planning.layouts import Candidate
 from edtrainer.planning.workload import Workload
 from edtrainer.pretrained.source import ModelSource
-from edtrainer.training.resume import total_steps
+from edtrainer.training.resume import epoch_steps
 
 # The most data that is tokenised only because a config names it. A plan should take seconds.
 _UNASKED_BYTES = 50e6
@@ -41,12 +40,12 @@ def run_length(settings: PlanOptions, source: ModelSource, work: Workload, data_
         return RunLength()
     if data_is_flag:
         corpora = resolve(settings.data, settings, settings.split, held_out=False)
-        return _from_data(settings, _prepare(settings, source, corpora, work.seq_len), work)
+        return _from_data(settings, source, corpora, work)
     try:
         corpora = _small_and_local(settings)
         # The config's folders are the training machine's, so nothing is written to them.
         here = settings.model_copy(update={"cache_dir": None, "store_dir": None})
-        return _from_data(settings, _prepare(here, source, corpora, work.seq_len), work)
+        return _from_data(here, source, corpora, work)
     except (UserError, OSError) as error:
         return RunLength(reason=f"the config's data was not counted. {error}")
 
@@ -87,15 +86,12 @@ def _small_and_local(settings: PlanOptions) -> list[Corpus]:
     return corpora
 
 
-def _prepare(settings: PlanOptions, source: ModelSource, corpora: list[Corpus], seq_len: int) -> Prepared:
+def _from_data(
+    settings: PlanOptions, source: ModelSource, corpora: list[Corpus], work: Workload
+) -> RunLength:
     tokenizer = source.fit_tokenizer(tokenizer_for(settings, source.files))
-    return Preparer(settings, tokenizer, seq_len, row_spec(settings.objective)).stored(
-        corpora, settings.eval_fraction or 0.0
-    )[0]
-
-
-def _from_data(settings: PlanOptions, data: Prepared, work: Workload) -> RunLength:
-    for line in data.describe():
-        say(line)
-    run = TrainOptions.model_construct(epochs=settings.epochs, batch_size=work.batch_size)
-    return RunLength(total_steps(run, data.rows), objective=objective_name(settings.objective, data.shape))
+    preparer = Preparer(settings, tokenizer, work.seq_len, row_spec(settings.objective))
+    data, _ = preparer.stored(corpora, settings.eval_fraction or 0.0)
+    say("\n".join(data.describe()))
+    steps = epoch_steps(settings.epochs, data.rows, work.batch_size)
+    return RunLength(steps, objective=objective_name(settings.objective, data.shape))

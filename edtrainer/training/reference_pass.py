@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -37,12 +37,12 @@ _SAVE_EVERY_S = 60
 
 
 def reference_table(setup: Setup, start: SavedStart, loader: Loader, load: Callable[[], Params]) -> Params:
-    """For every batch that the run trains or evaluates on. `load` gives the starting policy's arrays."""
+    """Score every batch that the run trains or evaluates on. `load` gives the starting policy's arrays."""
     record, hosts = setup.record, start.hosts
     identity = [start.checksums(), record.model_settings, setup.options.dtype]
     reference = ReferencePass(start.run.reference, identity, setup.placement, hosts, load)
-    wanted = [record.options, record.steps, record.data_fingerprint, record.eval_fingerprint]
-    if not reference.covers(wanted):
+    wanted = _hash([record.options, record.steps, record.data_fingerprint, record.eval_fingerprint])
+    if reference.covered != wanted:
         if hosts.is_leader:
             say("scoring the answers with the starting policy")
         with (
@@ -53,7 +53,8 @@ def reference_table(setup: Setup, start: SavedStart, loader: Loader, load: Calla
                 reference.add(batch)
                 if hosts.is_leader and done <= record.steps:
                     display.advance(done)
-        reference.finish(wanted)
+        reference.covered = wanted
+        reference.write()
     return reference.table()
 
 
@@ -84,12 +85,9 @@ class ReferencePass:
         )
         self._saved_at = time.monotonic()
         with hosts.together():
-            self._known, self._covered = self._read()
-        hosts.require_same({f"what {path.name} holds": [len(self._known), self._covered.hex()]})
-
-    def covers(self, batches: Any) -> bool:
-        """Whether a pass has been finished over the batches that this JSON describes."""
-        return self._covered == _hash(batches)
+            # `covered` is the hash of the batches that the last finished pass went over.
+            self._known, self.covered = self._read()
+        hosts.require_same({f"what {path.name} holds": [len(self._known), self.covered.hex()]})
 
     def add(self, batch: Batch) -> None:
         high, low, real = jax.device_get(self._keys_of(batch))
@@ -102,11 +100,7 @@ class ReferencePass:
         for key, value in zip(keys, values.tolist(), strict=True):
             self._known.setdefault(key, value)
         if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
-            self._write()
-
-    def finish(self, batches: Any) -> None:
-        self._covered = _hash(batches)
-        self._write()
+            self.write()
 
     def table(self) -> Params:
         return {
@@ -117,7 +111,12 @@ class ReferencePass:
     @cached_property
     def _score(self) -> Callable[[Batch], jax.Array]:
         placement, decoder, params = self._placement, self._placement.decoder, self._load()
-        mesh, by_device = decoder.mesh, (batch_shards(decoder.mesh.shape), placement.micro_batches, -1)
+        mesh, shards, count = decoder.mesh, batch_shards(decoder.mesh.shape), placement.micro_batches
+
+        def regrouped(array: jax.Array, outer: int, inner: int) -> jax.Array:
+            """Turn the batch axis from [outer, inner, rest] to [inner, outer * rest]."""
+            seq_len = array.shape[-1]
+            return array.reshape(outer, inner, -1, seq_len).swapaxes(0, 1).reshape(inner, -1, seq_len)
 
         def score_one(params: Params, micro_batch: Batch) -> jax.Array:
             micro_batch = {name: constrain(field, mesh, "batch", None) for name, field in micro_batch.items()}
@@ -125,24 +124,15 @@ class ReferencePass:
 
         def score(params: Params, batch: Batch) -> jax.Array:
             # In the step's own micro-batches, so that it fits wherever the step does.
-            length = placement.seq_len
-            stacked = {
-                name: field.reshape(*by_device, length)
-                .swapaxes(0, 1)
-                .reshape(placement.micro_batches, -1, length)
-                for name, field in batch.items()
-            }
-            scores = lax.map(lambda micro_batch: score_one(params, micro_batch), stacked)
-            scores = scores.reshape(placement.micro_batches, by_device[0], -1, *scores.shape[2:]).swapaxes(
-                0, 1
-            )
-            return scores.reshape(placement.batch_size, -1)
+            stacked = {name: regrouped(field, shards, count) for name, field in batch.items()}
+            scores = lax.map(partial(score_one, params), stacked)
+            return regrouped(scores, count, shards).reshape(placement.batch_size, -1)
 
         batch = placement.work.objective.abstract_batch(placement.batch_size, placement.seq_len, mesh)
         step = compile_step(
             jax.jit(score, out_shardings=self._everywhere), mesh, decoder.dtype, params, batch
         )
-        return lambda batch: step(params, batch)
+        return partial(step, params)
 
     def _digest(self, stored: dict[str, np.ndarray]) -> np.ndarray:
         content = b"".join(stored[name].tobytes() for name in ("keys", "values", "covered"))
@@ -161,12 +151,12 @@ class ReferencePass:
         warn(f"{self._path} is damaged or was made for another model, so it is worked out again.")
         return {}, _hash(None)
 
-    def _write(self) -> None:
+    def write(self) -> None:
         if self._hosts.is_leader:
             stored = {
                 "keys": np.fromiter(self._known, "uint64"),
                 "values": np.fromiter(self._known.values(), "float32"),
-                "covered": np.frombuffer(self._covered, "uint8"),
+                "covered": np.frombuffer(self.covered, "uint8"),
                 "version": np.array([VERSION]),
             }
             write_bytes(self._path, safetensors.numpy.save(stored | {"digest": self._digest(stored)}))

@@ -37,18 +37,14 @@ class OptionDefaults:
         return self.options
 
 
-def total_steps(options: TrainOptions, rows: int | None) -> int:
-    if options.steps:
-        return options.steps
-    if rows is None or options.batch_size is None:
+def epoch_steps(epochs: float | None, rows: int | None, batch_size: int) -> int:
+    if rows is None:
         raise UserError(
             "This data's length is not known in advance, so epochs cannot be counted. Pass --steps."
         )
-    steps = math.ceil(Fraction(str(options.epochs or 1)) * math.ceil(rows / options.batch_size))
+    steps = math.ceil(Fraction(str(epochs or 1)) * math.ceil(rows / batch_size))
     if steps >= 2**31:
-        raise UserError(
-            f"epochs: {options.epochs:g} makes {steps:,} steps, and 2^31 is the limit. Lower --epochs."
-        )
+        raise UserError(f"epochs: {epochs:g} makes {steps:,} steps, and 2^31 is the limit. Lower --epochs.")
     return steps
 
 

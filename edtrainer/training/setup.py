@@ -18,15 +18,11 @@ from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.registry import find_objective, objective_name, row_spec
 from edtrainer.planning.placement import Placement, place
-from edtrainer.pretrained.frozen_dtype import frozen_dtype
 from edtrainer.pretrained.source import ModelSource
-from edtrainer.pretrained.tuning_choice import (
-    choose_tuning,
-    lora_defaults,
-)
+from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
 from edtrainer.runs.folder import RunFolder, RunRecord
 from edtrainer.sharding.hosts import Hosts
-from edtrainer.training.resume import OptionDefaults, check_same_run, fixed_options, model_path, total_steps
+from edtrainer.training.resume import OptionDefaults, check_same_run, epoch_steps, fixed_options, model_path
 from edtrainer.training.samples import Samples
 
 
@@ -87,7 +83,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         tokenizer = source.fit_tokenizer(tokenizer)
         seq_len = source.row_length(settled.options.seq_len)
         tuning = _tuning(settled, source, earlier if earlier and run.saved_steps() else None)
-        stored = None if options.init == "random" else lambda: frozen_dtype(source)
+        stored = None if options.init == "random" else source.frozen_dtype
         placement = place(settled.options, source.architecture.config, seq_len, tuning, stored)
     if any("strftime_now" in template for template in tokenizer.templates.values()):
         settled.fill({"template_date": today})
@@ -106,7 +102,8 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         if options.eval_every and eval_data is None and samples is None:
             raise UserError("eval_every is set, but there is nothing to evaluate on. Pass --eval-data.")
         decided = {"batch_size": placement.batch_size, "dtype": placement.work.stated_dtype}
-        steps = total_steps(settled.fill({"seq_len": seq_len, **decided}), data.rows)
+        settled.fill({"seq_len": seq_len, **decided})
+        steps = options.steps or epoch_steps(options.epochs, data.rows, placement.batch_size)
         objective = find_objective(objective_name(options.objective, data.shape), settled.options.preference)
         settled.fill({f"preference.{name}": value for name, value in objective.preference.items()})
         fine_tuning_lr = objective.learning_rate if options.init == "pretrained" else None

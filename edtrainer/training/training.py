@@ -13,9 +13,13 @@ from edtrainer.engine.reporter import Record
 from edtrainer.engine.state import TrainState, initial_state
 from edtrainer.engine.stopping import StopRequest
 from edtrainer.evaluation.held_out import Evaluator
+from edtrainer.io.errors import UserError
+from edtrainer.io.files import replacing_files, write_files
 from edtrainer.io.terminal import warn
 from edtrainer.loader.client import Loader, merge_cursors
-from edtrainer.models.hf.adapters import ADAPTER_CONFIG
+from edtrainer.models.hf.adapters import ADAPTER_CONFIG, adapter_files, read_adapter
+from edtrainer.models.hf.export import WEIGHT_FILES, plan_files, write_model
+from edtrainer.models.hf.merging import read_from_devices, read_merged
 from edtrainer.models.tuning.selection_file import recorded_peak
 from edtrainer.models.weights import Params
 from edtrainer.optimizers.schedules import learning_rate
@@ -25,7 +29,6 @@ from edtrainer.runs.folder import RunFolder
 from edtrainer.runs.lifecycle import Run, open_run
 from edtrainer.tracking.run import RunTracker, check_profile, last_records
 from edtrainer.tracking.units import size
-from edtrainer.training.export import export_run
 from edtrainer.training.reference_pass import reference_table
 from edtrainer.training.result import TrainResult
 from edtrainer.training.setup import Setup, set_up
@@ -38,12 +41,13 @@ def run_training(options: TrainOptions, loader: Loader, started_at: float) -> Tr
         with hosts.together():
             use_compile_cache(options.cache_path)
         setup = set_up(options, folder, hosts)
-        training, saved_step = Training(setup, run, loader, started_at), run.saved_step
+        training = Training(setup, run, loader, started_at)
+        steps, saved_step = setup.record.steps, run.saved_step
         with hosts.together():
-            check_profile(options.profile, training.steps)  # With epochs, only the data tells the length.
+            check_profile(options.profile, steps)  # With epochs, only the data tells the length.
         run.say("\n".join(setup.describe()))
         if hosts.from_leader(training.is_finished):
-            run.say(f"This run has already finished its {training.steps:,} steps. Raise --steps to go on.")
+            run.say(f"This run has already finished its {steps:,} steps. Raise --steps to go on.")
         else:
             with hosts.together():
                 load = None if saved_step else training.starting_arrays()
@@ -52,11 +56,9 @@ def run_training(options: TrainOptions, loader: Loader, started_at: float) -> Tr
             with hosts.together():
                 folder.check_visible(setup.record)
             training.train(load)
-        train, held_out = run.final_records(training.steps)
+        train, held_out = run.final_records(steps)
     adapter = folder.adapter if setup.record.adapter_base else None
-    return TrainResult(
-        folder.path, folder.model, training.steps, train.get("loss"), held_out.get("loss"), adapter
-    )
+    return TrainResult(folder.path, folder.model, steps, train.get("loss"), held_out.get("loss"), adapter)
 
 
 @dataclass
@@ -67,21 +69,22 @@ class Training:
     started_at: float  # Of the job, by `time.time`.
     _frozen: Params = field(default_factory=dict)
 
-    @property
-    def steps(self) -> int:
-        return self.setup.record.steps
-
     def is_finished(self) -> bool:
         record, folder = self.setup.record, self.run.folder
-        exported = record.exported_step == self.steps and (folder.model / "config.json").exists()
+        exported = record.exported_step == record.steps and (folder.model / "config.json").exists()
         if record.adapter_base and folder.saved_steps():
             exported &= (folder.adapter / ADAPTER_CONFIG).exists()
-        return exported and self._has_evaluated(self.steps, last_records(folder.path))
+        return exported and self._has_evaluated(record.steps, last_records(folder.path))
 
     def starting_arrays(self) -> Load:
-        options = self.setup.options
-        if self.setup.earlier:
-            self.run.folder.refuse_restart_if_exported(self.setup.earlier)
+        options, earlier, folder = self.setup.options, self.setup.earlier, self.run.folder
+        if earlier and earlier.exported_step:
+            raise UserError(
+                f"out: {folder.path} was trained for {earlier.exported_step:,} steps, but its checkpoints "
+                "are gone, so it cannot be continued. To go on from its weights, "
+                f"pass --model {folder.model} and a new --out."
+            )
+        if earlier:
             self.run.say("The run stopped before its first checkpoint, so it starts again from step 1.")
         return starting_arrays(self.setup.source, self.setup.placement.decoder, options.init, options.seed)
 
@@ -113,7 +116,7 @@ class Training:
                     tracker,
                     step=lambda state, batch: step(state, frozen, batch),
                     mesh=placement.decoder.mesh,
-                    last_step=self.steps,
+                    last_step=setup.record.steps,
                     describe_step=lambda step: {"lr": float(learning_rate(rule, step - 1))},
                     merge_cursors=merge_cursors,
                     evaluate=partial(self._evaluate, tracker) if setup.eval_data or setup.samples else None,
@@ -122,9 +125,25 @@ class Training:
                 )
 
     def _export(self, state: TrainState) -> None:
-        export_run(
-            self.setup, self.run.folder, self.run.hosts, self._frozen | state.params, self._config_files
-        )
+        """Write the model and any adapter. Every host takes part in each read, and the leader writes."""
+        record, run, config_files = self.setup.record, self.run.folder, self._config_files
+        architecture, tuning = self.setup.source.architecture, self.setup.placement.decoder.tuning
+        stored = read_from_devices(self._frozen | state.params)
+        adapter = read_adapter(architecture, tuning.lora, stored) if tuning.lora else {}
+        read = read_merged(architecture.config, tuning, stored)
+        if not self.run.hosts.is_leader:
+            for sources in plan_files(architecture).values():
+                for source in sources.values():
+                    read(*source)
+            return
+        with replacing_files(run.model, WEIGHT_FILES) as folder:
+            write_model(folder, architecture, config_files, read)
+        if tuning.lora:
+            files = adapter_files(architecture, tuning.lora, str(record.adapter_base), adapter, config_files)
+            with replacing_files(run.adapter) as folder:
+                write_files(folder, files)
+        record.exported_step = record.steps
+        run.write_record(record)
 
     def _arrays(self, load: Load | None) -> tuple[Params, Params]:
         """Return the trained arrays, unless a checkpoint has them, and all that the step only reads."""
@@ -152,7 +171,7 @@ class Training:
     def _tracker(self) -> RunTracker:
         placement = self.setup.placement
         return self.run.tracker(
-            self.steps,
+            self.setup.record.steps,
             loader_pids=lambda: self.loader.pids,
             flops_per_token=model_flops(placement.work),
             peak_flops=placement.peak_flops,
@@ -180,15 +199,9 @@ class Training:
     @cached_property
     def _evaluator(self) -> Evaluator:
         """Compiled when first needed, so that it does not delay the first step."""
-        assert self.setup.eval_data
-        return Evaluator(
-            self.setup.placement,
-            self.loader,
-            self.setup.eval_data,
-            self.run.hosts,
-            self.setup.objective,
-            self._frozen,
-        )
+        setup, hosts = self.setup, self.run.hosts
+        assert setup.eval_data
+        return Evaluator(setup.placement, self.loader, setup.eval_data, hosts, setup.objective, self._frozen)
 
     @cached_property
     def _config_files(self) -> dict[str, bytes]:
