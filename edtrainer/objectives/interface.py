@@ -15,6 +15,12 @@ from edtrainer.models.weights import Params
 from edtrainer.objectives.policy import Batch, Policy
 from edtrainer.sharding.rules import by_batch
 
+# The log's own fields. A count or a metric of such a name would replace one, or be replaced by it.
+_LOGGED = {
+    *("kind", "step", "time", "lr", "grad_norm", "skipped", "batch_id", "data"),
+    *("step_time_s", "data_wait_s", "compile_s", "tokens_per_s", "mfu"),
+}
+
 
 class Objective(ABC):
     """Subclass this, write `loss`, and set what differs from these defaults."""
@@ -41,7 +47,7 @@ class Objective(ABC):
         def with_model_terms(params: Params, frozen: Params, batch: Batch, key: jax.Array) -> Outcome:
             model = Policy(decoder, frozen | params, batch)
             own, shared = self.loss(model, batch), model.terms(training)
-            _check_outcome(own, f"objective {self.name or type(self).__name__}")
+            _check_outcome(own, shared, f"objective {self.name or type(self).__name__}")
             return Outcome(
                 {**own.losses, **shared.losses},
                 {**own.counts, **shared.counts},
@@ -57,7 +63,7 @@ class Objective(ABC):
         }
 
 
-def _check_outcome(outcome: Any, place: str) -> None:
+def _check_outcome(outcome: Any, shared: Outcome, place: str) -> None:
     fix = 'Return Outcome({"name": WeightedSum(total, weight)}), with both summed over the micro-batch.'
     if not isinstance(outcome, Outcome):
         raise UserError(f"{place}: its loss returned no Outcome, but {type(outcome).__name__}. {fix}")
@@ -69,3 +75,7 @@ def _check_outcome(outcome: Any, place: str) -> None:
     for name, sums in (*outcome.losses.items(), *outcome.counts.items()):
         for shape in filter(None, (getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(sums))):
             raise UserError(f"{place}: its term `{name}` has the shape {shape}. Sum it to a scalar.")
+    logged = _LOGGED | {*shared.counts, *shared.metrics}
+    taken = (logged & {*outcome.counts, *outcome.metrics}) | {*shared.losses}.intersection(outcome.losses)
+    if taken:
+        raise UserError(f"{place}: its term `{min(taken)}` has a name that the trainer uses. Rename it.")

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Num
 
 from edtrainer.engine.terms import Outcome, WeightedSum
+from edtrainer.io.errors import UserError
 from edtrainer.kernels import cross_entropy
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params
-from edtrainer.objectives.reference_table import content_keys, look_up
+from edtrainer.objectives.reference_table import VALUES, content_keys, look_up
 from edtrainer.sharding.mesh import platform_of
 
 Batch = dict[str, jax.Array]
@@ -52,6 +53,11 @@ class Policy:
 
     def reference_log_probs(self) -> PerExample:
         """The same under the model that the run started from, for an objective that `needs_reference`."""
+        if VALUES not in self.params:
+            raise UserError(
+                "objective: its loss calls reference_log_probs, but no reference pass was made. "
+                "Set needs_reference = True in its class."
+            )
         known = look_up(self.params, example_keys(self.batch))
         return jnp.where(self.by_example(self.batch["weights"]) > 0, known, 0)
 

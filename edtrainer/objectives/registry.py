@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from typing import TYPE_CHECKING, get_args
 
 from edtrainer.config.rows import DEFAULT_OBJECTIVES, RowShape, RowSpec
@@ -71,6 +72,8 @@ def _users_class(name: str, version: object) -> "type[Objective]":
         raise UserError(
             f"{place}: its rows are {found.rows!r:.40}. Give one of {', '.join(get_args(RowShape))}."
         )
+    if not (isinstance(rate := found.learning_rate, int | float) and 0 < rate < math.inf):
+        raise UserError(f"{place}: its learning_rate is {rate!r:.40}. Give a number above 0.")
     check_fields(found.fields, place)
     for option in found.preference.keys() - PreferenceOptions.model_fields.keys():
         raise UserError(

@@ -52,6 +52,8 @@ def test_a_name_that_is_no_objective_is_refused(tmp_path, monkeypatch, name, cau
 @pytest.mark.parametrize(
     ("setting", "cause"),
     [
+        ("learning_rate = 0", "its learning_rate is 0. Give a number above 0"),
+        ("learning_rate = '1e-5'", "its learning_rate is '1e-5'"),
         ("rows = 'chat'", "Give one of auto, lm"),
         ("fields = (Field('a'))", "must be a tuple of edtrainer.Field"),
         ("fields = [Field('weights')]", "`weights` has the name of one of the batch's own arrays"),
@@ -82,6 +84,22 @@ def test_a_loss_must_return_an_outcome_of_weighted_sums(tmp_path, returns, cause
     config = architecture().config
     arguments = abstract_params(config, mesh), {}, objective.abstract_batch(2, 8, mesh), None
     with pytest.raises(UserError, match=f"mine.py:Mine: .*{cause}"):
+        jax.eval_shape(objective.loss_fn(Decoder(config, mesh)), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("returns", "cause"),
+    [
+        ("model.reference_log_probs()", "Set needs_reference = True"),
+        ("Outcome({'a': WeightedSum(1, 1)}, {}, {'step': WeightedSum(1, 1)})", "`step` has a name that"),
+        ("Outcome({'a': WeightedSum(1, 1)}, {'tokens': 1})", "`tokens` has a name that"),
+    ],
+)
+def test_a_loss_may_not_use_a_missing_reference_or_the_trainers_names(tmp_path, returns, cause):
+    objective, mesh = find_objective(write_objective(tmp_path, returns=returns)), mesh_of()
+    config = architecture().config
+    arguments = abstract_params(config, mesh), {}, objective.abstract_batch(2, 8, mesh), None
+    with pytest.raises(UserError, match=cause):
         jax.eval_shape(objective.loss_fn(Decoder(config, mesh)), *arguments)
 
 
