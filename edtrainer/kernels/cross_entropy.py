@@ -38,8 +38,11 @@ def token_loss(
     softcap: float | None = None,
     train_head: bool = True,
     matmul_dtype: str | None = None,
-) -> Float[Array, ""]:
-    """Cross-entropy summed over weighted tokens; differentiable in `hidden`, and in `head` if it trains."""
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Cross-entropy summed over weighted tokens, and the weight of those whose target is the likeliest.
+
+    The first is differentiable in `hidden`, and in `head` if it trains.
+    """
     return _summed(_Settings(mesh, chunk, softcap, train_head, matmul_dtype), hidden, head, targets, weights)
 
 
@@ -71,22 +74,24 @@ class _Settings(NamedTuple):
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _summed(settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array) -> Array:
-    return jnp.sum(_sharded(settings, hidden, head, targets, weights, with_gradients=False)[0] * weights)
+def _summed(settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array) -> tuple:
+    per_token = _sharded(settings, hidden, head, targets, weights, with_gradients=False)[0]
+    return tuple(jnp.sum(each * weights) for each in per_token)
 
 
 def _summed_forward(settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array) -> tuple:
-    losses, *gradients = _sharded(settings, hidden, head, targets, weights, with_gradients=True)
-    return jnp.sum(losses * weights), gradients
+    per_token, *gradients = _sharded(settings, hidden, head, targets, weights, with_gradients=True)
+    return tuple(jnp.sum(each * weights) for each in per_token), gradients
 
 
-def _summed_backward(settings: _Settings, gradients: list, scale: Array) -> tuple:
+def _summed_backward(settings: _Settings, gradients: list, scales: tuple) -> tuple:
+    scale, _ = scales
     return *jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients), None, None
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _each(settings: _Settings, hidden: Array, head: Array, targets: Array, mask: Array) -> Array:
-    return _sharded(settings, hidden, head, targets, mask, with_gradients=False)[0]
+    return _sharded(settings, hidden, head, targets, mask, with_gradients=False)[0][0]
 
 
 def _each_forward(settings: _Settings, *arrays: Array) -> tuple:
@@ -106,7 +111,7 @@ _each.defvjp(_each_forward, _each_backward)
 def _sharded(
     settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array, with_gradients: bool
 ) -> tuple:
-    """The tokens' losses, and their weighted sum's gradients in `hidden` and `head`, or None for each."""
+    """The tokens' (losses, hits), and the weighted loss's gradients in `hidden` and `head`, or None."""
     token_spec = compute_spec(("batch", "seq"), targets.shape, free_sizes(settings.mesh))
     stored, used = weight_specs(("vocab", "hidden"), head.shape, settings.mesh)
     token_axes, vocab_axes = mesh_axes(token_spec), mesh_axes(used)
@@ -115,7 +120,7 @@ def _sharded(
         narrowest = min(head.dtype, hidden.dtype, key=lambda dtype: dtype.itemsize)
         whole_head = gather(head.astype(narrowest), stored, used).astype(hidden.dtype)
         flat = hidden.reshape(-1, hidden.shape[-1]), whole_head, targets.ravel(), weights.ravel()
-        losses, d_hidden, d_head = _chunked(settings, *flat, token_axes, vocab_axes, with_gradients)
+        per_token, d_hidden, d_head = _chunked(settings, *flat, token_axes, vocab_axes, with_gradients)
         if d_hidden is not None:
             d_hidden = lax.psum(d_hidden, vocab_axes).reshape(hidden.shape)
         if d_head is not None:
@@ -124,7 +129,7 @@ def _sharded(
                 d_head.astype(hidden.dtype) if token_axes else d_head, stored, used, token_axes
             )
             d_head = d_head.astype(head.dtype)
-        return losses.reshape(targets.shape), d_hidden, d_head
+        return tuple(each.reshape(targets.shape) for each in per_token), d_hidden, d_head
 
     specs = (token_spec, stored, token_spec, token_spec), (token_spec, token_spec, stored)
     return on_each_device(on_device, settings.mesh, *specs)(hidden, head, targets, weights)
@@ -154,7 +159,7 @@ def _chunked(
     head = held(head)
 
     def one_chunk(index: Array, carry: tuple) -> tuple:
-        losses, d_hidden, d_head = carry
+        (losses, hits), d_hidden, d_head = carry
         part, target, weight = (
             lax.dynamic_slice_in_dim(array, index * chunk, chunk) for array in (hidden, targets, weights)
         )
@@ -166,8 +171,9 @@ def _chunked(
         )
         loss = jnp.where(weight != 0, jnp.log(total) - (chosen - peak), 0)
         losses = lax.dynamic_update_slice_in_dim(losses, loss, index * chunk, 0)
+        hits = lax.dynamic_update_slice_in_dim(hits, chosen >= peak, index * chunk, 0)
         if d_hidden is None:
-            return losses, None, None
+            return (losses, hits), None, None
         d_logits = (jnp.exp(shifted) / total[:, None] - is_target) * weight[:, None]
         d_logits = through_cap(d_logits, logits, settings.softcap).astype(part.dtype)
         # Made once. Otherwise the compiler works the exponentials into both matmuls, tile by tile.
@@ -175,17 +181,17 @@ def _chunked(
         d_part = multiply("tv,vd->td", d_logits, head).astype(part.dtype)
         d_hidden = lax.dynamic_update_slice_in_dim(d_hidden, d_part, index * chunk, 0)
         if d_head is None:
-            return losses, d_hidden, None
+            return (losses, hits), d_hidden, None
         if on_cpu:
-            return losses, d_hidden, d_head + multiply("dt,tv->dv", held(part.T), d_logits)
-        return losses, d_hidden, d_head + multiply("tv,td->vd", d_logits, part)
+            return (losses, hits), d_hidden, d_head + multiply("dt,tv->dv", held(part.T), d_logits)
+        return (losses, hits), d_hidden, d_head + multiply("tv,td->vd", d_logits, part)
 
     # All devices make the same number of trips, since the trips hold collectives.
     chunks = lax.pmax(
         -(-jnp.count_nonzero(weights) // chunk), token_axes + ("dp", REPLICAS) * is_in_replica()
     )
     zeros = (
-        jnp.zeros(len(hidden), jnp.float32),
+        (jnp.zeros(len(hidden), jnp.float32), jnp.zeros(len(hidden), bool)),
         jnp.zeros_like(hidden) if with_gradients else None,
         jnp.zeros(head.shape[:: -1 if on_cpu else 1], jnp.float32)
         if with_gradients and settings.train_head

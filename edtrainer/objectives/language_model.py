@@ -15,7 +15,9 @@ class LanguageModel(Objective):
     recomputes_logits = False
 
     def loss(self, model: Policy, batch: Batch) -> Outcome:
-        return Outcome({LOSS: WeightedSum(model.summed_loss(batch["weights"]), batch["weights"].sum())})
+        weights = batch["weights"]
+        loss, accuracy = (WeightedSum(total, weights.sum()) for total in model.summed_loss_and_hits(weights))
+        return Outcome({LOSS: loss}, metrics={"token_accuracy": accuracy})
 
 
 class Supervised(LanguageModel):

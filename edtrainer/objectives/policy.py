@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from edtrainer.models.weights import Params
 from edtrainer.objectives.reference_table import VALUES, content_keys, look_up
 from edtrainer.sharding.mesh import platform_of
 
+T = TypeVar("T")
 Batch = dict[str, jax.Array]
 PerToken = Float[Array, "batch seq"]
 # In the order that each row holds them. A row has a place for as many as it has tokens, and most stay 0.
@@ -41,6 +43,10 @@ class Policy:
 
     def summed_loss(self, weights: PerToken) -> Float[Array, ""]:
         """Cross-entropy summed over weighted tokens. `weights` must not depend on the model."""
+        return self.summed_loss_and_hits(weights)[0]
+
+    def summed_loss_and_hits(self, weights: PerToken) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The same, and the summed weight of the tokens whose target is the model's likeliest."""
         return self._with_head(cross_entropy.token_loss, weights)
 
     def token_losses(self, mask: PerToken) -> PerToken:
@@ -82,7 +88,7 @@ class Policy:
         batch = self.batch
         return self.decoder.forward(self.params, batch["tokens"], batch["segments"], batch["positions"])
 
-    def _with_head(self, kernel: Callable[..., Array], weights: PerToken) -> Array:
+    def _with_head(self, kernel: Callable[..., T], weights: PerToken) -> T:
         decoder, targets = self.decoder, self.batch["targets"]
         chunk = cross_entropy.chunk_tokens(targets.size, platform_of(decoder.mesh))
         settings = decoder.config.logit_softcap, decoder.trains_head, decoder.kernels.matmul_dtype

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from edtrainer.kernels.cross_entropy import token_loss, token_losses
+from edtrainer.kernels import cross_entropy
+from edtrainer.kernels.cross_entropy import token_losses
 from edtrainer.kernels.reference import reference_token_losses
 from tests.helpers import mesh_of
 
@@ -19,6 +20,10 @@ def inputs(seed, share, vocab=50, length=18):
         random.integers(0, vocab, (4, length), dtype=np.int32),
         weights.astype(np.float32),
     )
+
+
+def token_loss(*arguments):
+    return cross_entropy.token_loss(*arguments)[0]
 
 
 def with_gradients(loss, *static):
@@ -75,6 +80,18 @@ def test_each_tokens_loss_matches_the_reference_under_any_cotangent(sizes, softc
     for seed, share in enumerate([0.0, 0.4, 1.0]):
         case = *inputs(seed, share), np.random.default_rng(seed).integers(-2, 3, (4, 18)).astype(np.float32)
         assert_same(pulled(fast, *case), pulled(plain, *case))
+
+
+def test_hits_are_the_weight_of_the_targets_that_argmax_picks():
+    hidden, head, targets, weights = inputs(0, 0.7)
+    likeliest = (hidden @ head.T).argmax(-1)
+    targets[:, ::3] = likeliest[:, ::3]
+
+    def loss(hidden):
+        return cross_entropy.token_loss(hidden, head, targets, weights, mesh_of(fsdp=2, tp=2), 7, 30.0)
+
+    in_training = jax.jit(jax.grad(loss, has_aux=True))(hidden)[1]
+    assert in_training == jax.jit(loss)(hidden)[1] == weights[targets == likeliest].sum() > 0
 
 
 def summed_afterwards(*arguments):
