@@ -7,7 +7,7 @@ A device could be given every choice, but usually gets an even share. So it take
 fixed size: the first always, and further ones only while choices are left. Memory is that of one round.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -25,11 +25,11 @@ from edtrainer.sharding.rules import compute_spec, mesh_axes, on_each_device, we
 
 # A round has room for this many even shares.
 ROOM = 2
-_AXES = (("experts", "mlp", "hidden"), ("experts", "mlp", "hidden"), ("experts", "hidden", "mlp"))
+_WIDENING, _DOWN, _BIAS = ("experts", "mlp", "hidden"), ("experts", "hidden", "mlp"), ("experts", "mlp")
 
 
 class _Settings(NamedTuple):
-    activation: Callable[[Array], Array]
+    activation: Callable[..., Array]
     kernel: GroupedKernel
     round_size: int
 
@@ -46,18 +46,21 @@ def run_experts(
     x: Float[Array, "batch seq hidden"],
     chosen: Int[Array, "batch seq k"],
     shares: Float[Array, "batch seq k"],
-    gate: Float[Array, "experts mlp hidden"],
-    up: Float[Array, "experts mlp hidden"],
+    widening: Sequence[Float[Array, "experts mlp hidden"]],
     down: Float[Array, "experts hidden mlp"],
-    activation: Callable[[Array], Array],
+    activation: Callable[..., Array],
     mesh: Mesh,
     kernel: GroupedKernel = LOOP,
+    biases: Sequence[Float[Array, "experts mlp"]] = (),
 ) -> Float[Array, "batch seq hidden"]:
-    """The sum of the chosen experts' outputs, each times its share. A choice of -1 is no expert, and free."""
+    """The sum of the chosen experts' outputs, each times its share. A choice of -1 is no expert, and free.
+
+    `activation` takes the outputs of the `widening` matrices (gate and up, or up alone), with their `biases`.
+    """
     token_spec = compute_spec(("batch", "residual_seq", None), x.shape, free_sizes(mesh))
-    stored, used = zip(
-        *map(partial(weight_specs, mesh=mesh), _AXES, (gate.shape, up.shape, down.shape)), strict=True
-    )
+    count, arrays = len(widening), (down, *widening, *biases)
+    axes = _DOWN, *[_WIDENING] * count, *[_BIAS] * len(biases)
+    stored, used = zip(*map(partial(weight_specs, mesh=mesh), axes, map(jnp.shape, arrays)), strict=True)
     expert_axes, sharing = mesh_axes([used[0][0]]), mesh_axes(used[0])
     # Along an axis that does not divide the tokens, as in decoding, each device has them all already.
     exchanged = tuple(axis for axis in sharing if axis in mesh_axes(token_spec))
@@ -69,9 +72,10 @@ def run_experts(
             for array in (x, chosen, shares)
         )
         held = len(weights[0])
-        settings = _Settings(activation, kernel, min(chosen.size, -(-ROOM * chosen.size * held // len(gate))))
+        settings = _Settings(activation, kernel, min(chosen.size, -(-ROOM * chosen.size * held // len(down))))
         own = chosen - (lax.axis_index(expert_axes) * held if expert_axes else 0)
-        queue, inputs = _queue(own, held, settings.round_size), (tokens, shares, *weights)
+        queue = _queue(own, held, settings.round_size)
+        inputs = tokens, shares, weights[0], weights[1 : 1 + count], weights[1 + count :]
         out = _round(settings, queue, 0, inputs)
         if settings.round_size < chosen.size:
             out += _later_rounds(settings, queue, inputs)
@@ -79,7 +83,7 @@ def run_experts(
         return lax.psum(out, tuple(axis for axis in sharing if axis not in exchanged)).reshape(x.shape)
 
     sharded = on_each_device(on_device, mesh, (*[token_spec] * 3, *stored), token_spec)
-    return sharded(x, chosen, shares, gate, up, down)
+    return sharded(x, chosen, shares, *arrays)
 
 
 def _queue(chosen: Int[Array, "tokens k"], experts: int, round_size: int) -> _Queue:
@@ -95,16 +99,21 @@ def _queue(chosen: Int[Array, "tokens k"], experts: int, round_size: int) -> _Qu
 
 
 def _round(settings: _Settings, queue: _Queue, index: Array | int, inputs: tuple) -> Array:
-    tokens, shares, gate, up, down = inputs
+    tokens, shares, down, widening, biases = inputs
     size, start = settings.round_size, index * settings.round_size
     choices = lax.dynamic_slice_in_dim(queue.choices, start, size)
     sizes = jnp.diff(jnp.clip(queue.bounds, start, start + size))
     routes = choices // shares.shape[1], queue.places - start
     rows = _spread(tokens, *routes)
-    gated = checkpoint_name(grouped_matmul(rows, gate, sizes, settings.kernel), "gate")
-    raised = checkpoint_name(grouped_matmul(rows, up, sizes, settings.kernel), "up")
+    widened = [grouped_matmul(rows, matrices, sizes, settings.kernel) for matrices in widening]
+    if biases:
+        # As a matmul, since the gradient of a gather would be a scatter.
+        places = start + jnp.arange(size)[:, None]
+        owners = ((places >= queue.bounds[:-1]) & (places < queue.bounds[1:])).astype(rows.dtype)
+        widened = [each + owners @ bias for each, bias in zip(widened, biases, strict=True)]
+    widened = [checkpoint_name(each, "up") for each in widened]
     # With the shares applied before the last matmul, the backward pass does not need its result.
-    hidden = settings.activation(gated) * raised * shares.ravel()[choices, None]
+    hidden = settings.activation(*widened) * shares.ravel()[choices, None]
     return _collect(grouped_matmul(hidden.astype(rows.dtype), down, sizes, settings.kernel), *routes)
 
 

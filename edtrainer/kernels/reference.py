@@ -1,6 +1,6 @@
 """Plain versions of the kernels. The fast ones are tested against these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -44,14 +44,15 @@ def reference_experts(
     x: Float[Array, "batch seq hidden"],
     chosen: Int[Array, "batch seq k"],
     shares: Float[Array, "batch seq k"],
-    gate: Float[Array, "experts mlp hidden"],
-    up: Float[Array, "experts mlp hidden"],
+    widening: Sequence[Float[Array, "experts mlp hidden"]],
     down: Float[Array, "experts hidden mlp"],
-    activation: Callable[[Array], Array],
+    activation: Callable[..., Array],
+    biases: Sequence[Float[Array, "experts mlp"]] = (),
 ) -> Float[Array, "batch seq hidden"]:
     """Every expert on every token, with a share of 0 for those not chosen."""
-    hidden = activation(jnp.einsum("bsd,emd->bsem", x, gate)) * jnp.einsum("bsd,emd->bsem", x, up)
-    all_shares = jnp.sum(jax.nn.one_hot(chosen, len(gate)) * shares[..., None], axis=2)
+    widened = [jnp.einsum("bsd,emd->bsem", x, matrices) for matrices in widening]
+    hidden = activation(*(map(jnp.add, widened, biases) if biases else widened))
+    all_shares = jnp.sum(jax.nn.one_hot(chosen, len(down)) * shares[..., None], axis=2)
     return jnp.einsum("bsem,edm,bse->bsd", hidden, down, all_shares).astype(x.dtype)
 
 

@@ -1,6 +1,7 @@
 """Rotary position embeddings, and the ways of stretching them to longer rows."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,6 +24,9 @@ class Rope:
     def angles(self, positions: Int[Array, "batch seq"]) -> tuple[Array, Array]:
         angles = positions[..., None, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
+
+
+NO_ROPE = Rope(())
 
 
 def rotate(
@@ -77,19 +81,31 @@ def _rotate_back(scale: float, angles: tuple[Array, Array], d_out: Array) -> tup
 _rotate_by_matmul.defvjp(_rotate_and_keep_angles, _rotate_back)
 
 
-def read_rope(settings: Settings, head_size: int, max_length: int, phi: bool = False) -> Rope:
+def read_rope(
+    settings: Settings,
+    head_size: int,
+    max_length: int,
+    phi: bool = False,
+    share: float | None = None,
+    passed_over: Collection[str] = (),
+) -> Rope:
     """Reads `rope_theta` with `rope_scaling` (transformers 4), or `rope_parameters` (transformers 5).
 
-    Phi-3 may rotate only a part of each head, and calls its own scaling by three names.
+    A family with partial RoPE gives the `share` of each head that turns by default. Phi-3 has that too, and
+    calls its own scaling by three names. `passed_over` names settings that the family deals with.
     """
     old, new = settings.group("rope_scaling"), settings.group("rope_parameters")
     rope = old if old.values else new
     base = rope.number("rope_theta", settings.number("rope_theta", 10_000.0))
     if old.values and new.number("rope_theta", base) != base:
         settings.invalid("rope_scaling", "moved into rope_parameters, which gives a different rope_theta")
-    for place in () if phi else (settings, rope):
+    for name in passed_over:
+        rope.get(name)
+    if rope.get("rope_type") == "proportional":
+        return _proportional(rope, base, head_size)
+    for place in () if phi or share else (settings, rope):
         place.choice("partial_rotary_factor", [1.0], 1.0)
-    share = rope.number("partial_rotary_factor", settings.get("partial_rotary_factor", 1.0))
+    share = rope.number("partial_rotary_factor", settings.get("partial_rotary_factor", share or 1.0))
     if share > 1 or (head_size := int(head_size * share)) % 2 or not head_size:
         settings.invalid("partial_rotary_factor", "a share of each head that comes to an even size")
     rope.get("type")
@@ -121,6 +137,15 @@ def read_rope(settings: Settings, head_size: int, max_length: int, phi: bool = F
     return Rope(
         tuple(frequencies.tolist()), amplitude, {"dynamic": max_length, "longrope": trained_length}.get(kind)
     )
+
+
+def _proportional(rope: Settings, base: float, head_size: int) -> Rope:
+    """The whole head's frequencies, of which the slowest stand still."""
+    frequencies = base ** -(np.arange(0, head_size, 2) / head_size) / rope.number("factor", 1.0)
+    frequencies[int(rope.number("partial_rotary_factor", 1.0) * head_size // 2) :] = 0
+    for name in rope.unread():
+        rope.refuse(name, "Rope of type proportional has no such setting; remove it, or correct the type.")
+    return Rope(tuple(frequencies.tolist()))
 
 
 def _short_factors(rope: Settings, count: int) -> np.ndarray:

@@ -30,10 +30,17 @@ def inputs(seed, rows=8, length=12, favoured=(), k=2):
     return chosen, *((0.5 * random.normal(size=shape)).astype(np.float32) for shape in [shapes[0], *shapes])
 
 
+def swiglu(gate, up):
+    return jax.nn.silu(gate) * up
+
+
 def with_gradients(experts):
+    def biased(chosen, x, shares, gate, up, down):
+        return experts(x, chosen, shares, (gate, up), down, swiglu, biases=(up[..., 0], gate[..., 1]))
+
     @jax.jit
     def run(chosen, cotangent, *arrays):
-        out, pull = jax.vjp(lambda x, *rest: experts(x, chosen, *rest, jax.nn.silu), *arrays)
+        out, pull = jax.vjp(partial(biased, chosen), *arrays)
         return out, *pull(cotangent)
 
     return run
@@ -77,7 +84,8 @@ def test_frozen_experts_in_a_scan_under_remat_in_bfloat16():
         def total(x, shares):
             @partial(jax.checkpoint, policy=keep, prevent_cse=False)
             def layer(x, weights):
-                return x + experts(x, chosen, shares, *(w.astype(dtype) for w in weights), jax.nn.silu), None
+                *widening, down = (matrices.astype(dtype) for matrices in weights)
+                return x + experts(x, chosen, shares, widening, down, swiglu), None
 
             return jnp.sum(jax.lax.scan(layer, x.astype(dtype), stacks)[0].astype("float32") ** 2)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from edtrainer.kernels.attention import attend
 from edtrainer.kernels.matmul import einsum
 from edtrainer.kernels.softcap import capped
-from edtrainer.models.layers.interface import Cursor, PerToken, TokenMixer
+from edtrainer.models.layers.interface import Cursor, PerToken, TokenMixer, stable_repr
 from edtrainer.models.layers.linear import Hidden, Scope
 from edtrainer.models.layers.norms import normalise
 from edtrainer.models.layers.weight import Params, Weight
@@ -36,81 +36,171 @@ _BUCKET = 2 * BLOCK
 _MASKED = -1e30  # Finite, so that a block with no visible key gives no NaN.
 
 
+class Prepared(NamedTuple):
+    angles: Angles
+    # What each position's queries are multiplied by.
+    growth: Float[Array, "batch seq 1 1"] | None
+
+
 @dataclass(frozen=True)
 class Attention(TokenMixer):
-    """Its fields may differ from layer to layer. The sizes are the config's."""
+    """Its fields may differ from layer to layer. The sizes are the config's, unless it has its own."""
 
-    # None where positions are learned instead.
+    # None where positions are learned instead, and `NO_ROPE` in a layer that is told no positions.
     rope: Rope | None
     # How many tokens a token sees, itself included.
     window: int | None = None
+    # Each head's queries come with a sigmoid gate for its output.
+    gated: bool = False
+    # Queries and keys are normalised across all heads, where `config.head_norms` is for each head.
+    wide_norms: bool = False
+    # Each head's values are normalised too, with no scale.
+    value_norm: bool = False
+    # The keys' matrix gives the values too.
+    keys_as_values: bool = False
+    # (beta, length): queries are multiplied by 1 + beta * log(1 + position // length).
+    query_growth: tuple[float, int] | None = None
+    head_size: int | None = None
+    kv_heads: int | None = None
+    # Begins the names of its weights. Layers of unlike sizes cannot share a stack.
+    prefix: str = ""
+
+    def __repr__(self) -> str:
+        return stable_repr(self, always=2)
+
+    def sizes(self, config: "DecoderConfig") -> tuple[int, int]:
+        """Return the count of key-value heads, and the head size."""
+        return self.kv_heads or config.kv_heads, self.head_size or config.head_size
 
     def weights(self, config: "DecoderConfig") -> dict[str, Weight]:
-        hidden = (config.width, "hidden")
-        query, key = config.heads * config.head_size, config.kv_heads * config.head_size
-        sizes = {"qkv": query + 2 * key} if config.fused_qkv else {"query": query, "key": key, "value": key}
+        hidden, (kv_heads, head_size) = (config.width, "hidden"), self.sizes(config)
+        query, key = config.heads * head_size, kv_heads * head_size
+        sizes = {"query": query * (1 + self.gated), "key": key} | (
+            {} if self.keys_as_values else {"value": key}
+        )
+        sizes = {"qkv": query + 2 * key} if config.fused_qkv else sizes
         weights = {name: Weight.of("matrix", (size, "heads"), hidden) for name, size in sizes.items()}
-        if config.head_norms:
-            weights |= dict.fromkeys(("query_norm", "key_norm"), Weight.of("norm", (config.head_size, None)))
-        return weights | {"output": Weight.of("matrix", hidden, (query, "heads"))}
+        for name, size in ("query_norm", query), ("key_norm", key):
+            if self.wide_norms or config.head_norms:
+                weights[name] = Weight.of("norm", (size, "heads") if self.wide_norms else (head_size, None))
+        weights["output"] = Weight.of("matrix", hidden, (query, "heads"))
+        return {self.prefix + name: weight for name, weight in weights.items()}
 
     def for_training(self, mixers: Sequence[TokenMixer]) -> TokenMixer:
+        if not self.rope or type(self) is not Attention:
+            return self
         alike = [
             each
             for each in mixers
             if isinstance(each, Attention)
             and each.rope
+            and len(each.rope.frequencies) == len(self.rope.frequencies)
             and replace(each, rope=self.rope, window=self.window) == self
         ]
-        if not self.rope or len(set(alike)) == 1:
+        if len(set(alike)) == 1:
             return self
-        return _Alternating(None, None, tuple(each if each in alike else alike[0] for each in mixers))
+        of_layers = tuple(each if each in alike else alike[0] for each in mixers)
+        return _Alternating(**vars(alike[0]), of_layers=of_layers)
 
-    def prepare(self, positions: PerToken) -> Angles:
-        return self.rope.angles(positions) if self.rope else None
+    def prepare(self, positions: PerToken) -> Any:
+        angles = self.rope.angles(positions) if self.rope and self.rope.frequencies else None
+        if not self.query_growth:
+            return Prepared(angles, None)
+        beta, length = self.query_growth
+        return Prepared(angles, 1 + beta * jnp.log1p(positions // length)[..., None, None])
 
-    def forward(self, scope: Scope, x: Hidden, prepared: Angles, segments: PerToken) -> Hidden:
-        heads, softcap = _project(scope, x, prepared), scope.config.attention_softcap
-        mixed = attend(scope.kernels.attention, scope.mesh, *heads, segments, self.window, softcap)
-        return scope.linear(mixed.reshape(*x.shape[:2], -1), "output")
+    def forward(self, scope: Scope, x: Hidden, prepared: Any, segments: PerToken) -> Hidden:
+        (query, key, value), gate = self.project(scope, x, prepared)
+        return self.output(scope, self.attend(scope, query, key, value, segments), gate)
+
+    def project(self, scope: Scope, x: Hidden, prepared: Prepared) -> tuple[tuple[Heads, ...], Heads | None]:
+        """Return the queries (scaled), keys and values, and any gate."""
+        config, (kv_heads, head_size) = scope.config, self.sizes(scope.config)
+        if config.fused_qkv:
+            ends = [(config.heads + count) * head_size for count in (0, kv_heads)]
+            query, key, value = jnp.split(scope.linear(x, f"{self.prefix}qkv"), ends, axis=-1)
+        else:
+            query, key = (scope.linear(x, self.prefix + name) for name in ("query", "key"))
+            value = key if self.keys_as_values else scope.linear(x, f"{self.prefix}value")
+        query, gate = self.queries(scope, query, prepared)
+        value = checkpoint_name(value.reshape(*x.shape[:2], -1, head_size), "value")
+        if self.value_norm:
+            wide = value.astype(jnp.float32)
+            wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + config.norm_eps)
+            value = wide.astype(value.dtype)
+        return (query, self._rotated(scope, key, "key", prepared), value), gate
+
+    def queries(self, scope: Scope, flat: Array, prepared: Prepared) -> tuple[Heads, Heads | None]:
+        """Return the scaled queries and any gate, from the output of their matrix."""
+        config, gate = scope.config, None
+        if self.gated:
+            flat, gate = jnp.split(flat.reshape(*flat.shape[:2], config.heads, -1), 2, axis=-1)
+        scale = config.query_scale or self.sizes(config)[1] ** -0.5
+        query = self._rotated(scope, flat.reshape(*flat.shape[:2], -1), "query", prepared, scale)
+        if prepared.growth is not None:
+            query = (query * prepared.growth).astype(query.dtype)
+        return query, gate
+
+    def attend(self, scope: Scope, query: Heads, key: Heads, value: Heads, segments: PerToken) -> Heads:
+        softcap = scope.config.attention_softcap
+        return attend(scope.kernels.attention, scope.mesh, query, key, value, segments, self.window, softcap)
+
+    def output(self, scope: Scope, mixed: Heads, gate: Heads | None) -> Hidden:
+        if gate is not None:
+            mixed *= jax.nn.sigmoid(checkpoint_name(gate, "mixer"))
+        return scope.linear(mixed.reshape(*mixed.shape[:2], -1), f"{self.prefix}output")
 
     def cache(
         self, config: "DecoderConfig", batch: int, slots: int, dtype: str, platform: str
     ) -> dict[str, Weight]:
         # To write one bfloat16 slot, XLA's CPU backend would convert the whole stack to float32 and back.
         dtype = "uint16" if dtype == "bfloat16" and platform == "cpu" else dtype
-        shape = batch, config.kv_heads, slots + -slots % _BUCKET, config.head_size
+        kv_heads, head_size = self.sizes(config)
+        shape = batch, kv_heads, slots + -slots % _BUCKET, head_size
         return dict.fromkeys(
-            ("keys", "values"), Weight(shape, ("batch", "heads", None, None), "cache", dtype=dtype)
+            (f"{self.prefix}keys", f"{self.prefix}values"),
+            Weight(shape, ("batch", "heads", None, None), "cache", dtype=dtype),
         )
 
     def step(
-        self, scope: Scope, x: Hidden, prepared: Angles, cache: Params, at: Cursor
+        self, scope: Scope, x: Hidden, prepared: Any, cache: Params, at: Cursor
     ) -> tuple[Hidden, Params]:
-        mesh, shape = scope.mesh, cache["keys"].shape
+        mesh, shape = scope.mesh, cache[f"{self.prefix}keys"].shape
         kernel = partial(_attend_cached, scope.config.attention_softcap)
         if mesh.size > 1:
             stacks = compute_spec(("layers", "batch", "heads", None, None), shape, mesh.shape)
-            per_token, heads = PartitionSpec(stacks[1]), PartitionSpec(stacks[1], None, stacks[2])
-            in_specs = stacks, PartitionSpec(), PartitionSpec(), per_token, heads, heads, heads
-            kernel = on_each_device(kernel, mesh, in_specs, (heads, stacks))  # type: ignore[assignment]
+            per_token, spec = PartitionSpec(stacks[1]), PartitionSpec(stacks[1], None, stacks[2])
+            in_specs = stacks, PartitionSpec(), PartitionSpec(), per_token, spec, spec, spec
+            kernel = on_each_device(kernel, mesh, in_specs, (spec, stacks))  # type: ignore[assignment]
         # Padding sees only itself.
         first = at.slot + jnp.arange(x.shape[1]) - jnp.clip(at.positions, 0, (self.window or shape[3]) - 1)
-        mixed, cache = kernel(cache, at.layer, at.slot, first, *_project(scope, x, prepared))
-        return scope.linear(mixed.reshape(*x.shape[:2], -1), "output"), cache
+        heads, gate = self.project(scope, x, prepared)
+        mixed, cache = kernel(cache, at.layer, at.slot, first, *heads)
+        return self.output(scope, mixed, gate), cache
 
     def tensor_parallel_sizes(self, config: "DecoderConfig") -> dict[str, int]:
-        return {"attention heads": config.heads, "key-value heads": config.kv_heads}
+        kind = self.prefix.replace("_", " ")
+        return {"attention heads": config.heads, f"{kind}key-value heads": self.sizes(config)[0]}
 
     def flops(self, config: "DecoderConfig", seq_len: int) -> float:
         # A token sees half of a row on average, or less through a window.
         window = min(self.window or seq_len, seq_len)
-        return 4 * config.heads * config.head_size * (window - window**2 / (2 * seq_len))
+        return 4 * config.heads * self.sizes(config)[1] * (window - window**2 / (2 * seq_len))
 
     def kept(self, config: "DecoderConfig", platform: str | None = None) -> int:
+        kv_heads, head_size = self.sizes(config)
         # A TPU pads each head of the kernel's output to whole lanes.
-        out_dim = config.head_size + (-config.head_size % 128 if platform == "tpu" else 0)
-        return (config.heads + 2 * config.kv_heads) * config.head_size + config.heads * out_dim
+        out_dim = head_size + (-head_size % 128 if platform == "tpu" else 0)
+        return (config.heads * (1 + self.gated) + 2 * kv_heads) * head_size + config.heads * out_dim
+
+    def _rotated(self, scope: Scope, flat: Array, name: str, prepared: Prepared, scale: float = 1.0) -> Heads:
+        shape = *flat.shape[:2], -1, self.sizes(scope.config)[1]
+        heads = flat if self.wide_norms else flat.reshape(shape)
+        if has_norm := self.wide_norms or scope.config.head_norms:
+            # The norm's gradient needs its input, which would cost the matmul again if it were not kept.
+            heads = normalise(scope, checkpoint_name(heads, name), f"{self.prefix}{name}_norm")
+        heads = rotate(heads.reshape(shape), prepared.angles, platform_of(scope.mesh), scale)
+        return heads if has_norm else checkpoint_name(heads, name)
 
 
 @dataclass(frozen=True)
@@ -120,7 +210,7 @@ class _Alternating(Attention):
     of_layers: tuple[Any, ...] = ()
 
     def prepare(self, positions: PerToken) -> Any:
-        return [rope.angles(positions) for rope in dict.fromkeys(each.rope for each in self.of_layers)]
+        return [each.prepare(positions) for each in {each.rope: each for each in self.of_layers}.values()]
 
     def forward(self, scope: Scope, x: Hidden, prepared: Any, segments: PerToken) -> Hidden:
         def choose(values: list) -> tuple[Array, list]:
@@ -128,32 +218,10 @@ class _Alternating(Attention):
             return jnp.array([distinct.index(value) for value in values])[scope.layer], distinct
 
         rope, _ = choose([each.rope for each in self.of_layers])
-        heads = _project(scope, x, jax.tree.map(partial(lax.select_n, rope), *prepared))
+        heads, gate = self.project(scope, x, jax.tree.map(partial(lax.select_n, rope), *prepared))
         window, windows = choose([each.window for each in self.of_layers])
-        kernel = partial(attend, scope.kernels.attention, scope.mesh, softcap=scope.config.attention_softcap)
-        mixed = lax.switch(window, [partial(kernel, window=each) for each in windows], *heads, segments)
-        return scope.linear(mixed.reshape(*x.shape[:2], -1), "output")
-
-
-def _project(scope: Scope, x: Hidden, angles: Angles) -> tuple[Heads, Heads, Heads]:
-    """Return the queries (scaled), keys and values."""
-    config = scope.config
-    if config.fused_qkv:
-        ends = [(config.heads + count) * config.head_size for count in (0, config.kv_heads)]
-        flat = jnp.split(scope.linear(x, "qkv"), ends, axis=-1)
-    else:
-        flat = [scope.linear(x, name) for name in ("query", "key", "value")]
-    query, key, value = (array.reshape(*x.shape[:2], -1, config.head_size) for array in flat)
-    scale = config.query_scale or config.head_size**-0.5
-
-    def rotated(heads: Heads, name: str, scale: float = 1.0) -> Heads:
-        if config.head_norms:
-            # The norm's gradient needs its input, which would cost the matmul again if it were not kept.
-            heads = normalise(scope, checkpoint_name(heads, name), f"{name}_norm")
-        heads = rotate(heads, angles, platform_of(scope.mesh), scale)
-        return heads if config.head_norms else checkpoint_name(heads, name)
-
-    return rotated(query, "query", scale), rotated(key, "key"), checkpoint_name(value, "value")
+        branches = [partial(replace(self, window=each).attend, scope) for each in windows]
+        return self.output(scope, lax.switch(window, branches, *heads, segments), gate)
 
 
 def _attend_cached(
@@ -166,7 +234,7 @@ def _attend_cached(
         name: lax.dynamic_update_slice(
             cache[name], new.swapaxes(1, 2)[None].view(cache[name].dtype), (layer, 0, 0, slot, 0)
         )
-        for name, new in (("keys", key), ("values", value))
+        for name, new in zip(sorted(cache), (key, value), strict=True)
     }
     grouped = query.reshape(batch, seq, kv_heads, -1, head_dim).transpose(0, 2, 3, 1, 4)
     own = slot + jnp.arange(seq)[:, None]

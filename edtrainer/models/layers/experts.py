@@ -1,6 +1,7 @@
 """The mixture of experts (MoE): its router, its balancing loss and each layer's load."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import jax
@@ -11,13 +12,37 @@ from jaxtyping import Array, Float, Int
 
 from edtrainer.engine.terms import WeightedSum
 from edtrainer.kernels.experts import ROOM, run_experts
-from edtrainer.models.layers.interface import ExpertUse, FeedForward
+from edtrainer.models.layers.interface import ExpertUse, FeedForward, stable_repr
 from edtrainer.models.layers.linear import Hidden, Scope
 from edtrainer.models.layers.mlp import ACTIVATIONS
 from edtrainer.models.layers.weight import Weight
 
 if TYPE_CHECKING:
     from edtrainer.models.config import DecoderConfig
+
+Chosen = Int[Array, "batch seq active"]
+Shares = Float[Array, "batch seq active"]
+# Sigmoids can all round to zero.
+_TINY = 1e-20
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """DeepSeek V3's routing: a fixed bias corrects the choice but not the shares, within the best groups."""
+
+    groups: int = 1
+    active_groups: int = 1
+    # Multiplies the shares.
+    scale: float = 1.0
+
+    def in_best_groups(self, scores: Float[Array, "batch seq experts"]) -> Float[Array, "batch seq experts"]:
+        """Rule out the experts of all other groups. A group is as good as its best two."""
+        if self.active_groups == self.groups:
+            return scores
+        grouped = lax.stop_gradient(scores).reshape(*scores.shape[:-1], self.groups, -1)
+        best = lax.top_k(lax.top_k(grouped, 2)[0].sum(-1), self.active_groups)[1]
+        is_open = (best[..., None] == jnp.arange(self.groups)).any(-2)
+        return jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(scores.shape)
 
 
 @dataclass(frozen=True)
@@ -30,38 +55,79 @@ class Experts(FeedForward):
     # Whether the chosen experts' shares are scaled to add up to 1.
     normalised: bool
     balance_weight: float
+    # Of the MLP that every token also goes through, and whether a sigmoid scales its output.
+    shared_width: int = 0
+    shared_gate: bool = False
+    # With None, the router's scores are a softmax.
+    sigmoid: SigmoidRouting | None = None
+    # The size that tokens are projected down to for the routed experts.
+    latent: int | None = None
 
-    widening = ("experts_gate", "experts_up")
-    narrowing = ("experts_down",)
+    widening = ("experts_gate", "experts_up", "shared_gate", "shared_up")
+    narrowing = ("experts_down", "shared_down")
+
+    def __repr__(self) -> str:
+        return stable_repr(self, always=6)
 
     def weights(self, config: "DecoderConfig") -> dict[str, Weight]:
         experts, inner, hidden = (self.count, "experts"), (self.width, "mlp"), (config.width, "hidden")
-        return {
-            # A table with a row for each expert, which optimizers treat as they do the other tables.
-            "router": Weight.of("embedding", (self.count, None), hidden),
-            "experts_gate": Weight.of("matrix", experts, inner, hidden),
-            "experts_up": Weight.of("matrix", experts, inner, hidden),
-            "experts_down": Weight.of("matrix", experts, hidden, inner),
-        }
+        shared, outer = (self.shared_width, "mlp"), (self.latent or config.width, "hidden")
+        # A table with a row for each expert, which optimizers treat as they do the other tables.
+        weights = {"router": Weight.of("embedding", (self.count, None), hidden)}
+        if self.sigmoid:
+            # As a bias it has no weight decay, and nothing gives it a gradient.
+            weights["router_correction"] = Weight.of("bias", (self.count, None))
+        if self.latent:
+            weights["to_latent"] = Weight.of("matrix", (self.latent, None), hidden)
+        weights |= {f"experts_{n}": Weight.of("matrix", experts, inner, outer) for n in _widening(config)}
+        weights["experts_down"] = Weight.of("matrix", experts, outer, inner)
+        if self.latent:
+            weights["from_latent"] = Weight.of("matrix", hidden, (self.latent, None))
+        if self.shared_width:
+            weights |= {f"shared_{n}": Weight.of("matrix", shared, hidden) for n in _widening(config)}
+            weights["shared_down"] = Weight.of("matrix", hidden, shared)
+        if self.shared_gate:
+            weights["shared_router"] = Weight.of("embedding", (1, None), hidden)
+        return weights
 
     def forward(self, scope: Scope, x: Hidden, real: Array) -> tuple[Hidden, ExpertUse]:
-        router = scope.weight("router")
-        probabilities = jax.nn.softmax(jnp.einsum("bsd,ed->bse", x, router, preferred_element_type="float32"))
+        chosen, shares, use = self.route(scope, x, real)
+        if self.latent:
+            out = scope.linear(self.run(scope, scope.linear(x, "to_latent"), chosen, shares), "from_latent")
+        else:
+            out = self.run(scope, x, chosen, shares)
+        return out + self._shared(scope, x) if self.shared_width else out, use
+
+    def route(self, scope: Scope, x: Hidden, real: Array) -> tuple[Chosen, Shares, ExpertUse]:
+        """Return each token's experts and their shares. Padding goes to no expert, which is -1."""
+        if self.sigmoid:
+            # These routers were trained in float32.
+            router = scope.weight("router", "float32")
+            scores = jax.nn.sigmoid(jnp.einsum("bsd,ed->bse", x, router, precision="highest"))
+            probabilities = scores / (scores.sum(-1, keepdims=True) + _TINY)
+            ranks = self.sigmoid.in_best_groups(scores + scope.weight("router_correction", "float32"))
+        else:
+            logits = jnp.einsum("bsd,ed->bse", x, scope.weight("router"), preferred_element_type="float32")
+            scores = probabilities = ranks = jax.nn.softmax(logits)
         # Kept under every preset: a recomputation that rounds otherwise might choose other experts.
-        chosen = checkpoint_name(lax.top_k(lax.stop_gradient(probabilities), self.active)[1], "chosen")
-        shares = jnp.take_along_axis(probabilities, chosen, axis=-1)
+        chosen = checkpoint_name(lax.top_k(lax.stop_gradient(ranks), self.active)[1], "chosen")
+        shares = jnp.take_along_axis(scores, chosen, axis=-1)
         if self.normalised:
-            shares /= shares.sum(-1, keepdims=True)
-        # The kernel gathers these itself.
-        gate, up, down = (
-            scope.assemble(scope.arrays, f"experts_{n}", scope.dtype) for n in ("gate", "up", "down")
-        )
-        # Padding goes to no expert.
+            shares /= shares.sum(-1, keepdims=True) + _TINY
         chosen = jnp.where(real[..., None], chosen, -1)
-        activation = ACTIVATIONS[scope.config.activation]
-        out = run_experts(x, chosen, shares, gate, up, down, activation, scope.mesh, scope.kernels.experts)
         picks = jax.nn.one_hot(chosen, self.count).sum(-2)
-        return out, jnp.stack([picks, probabilities * real[..., None]]).sum(2)
+        use = jnp.stack([picks, probabilities * real[..., None]]).sum(2)
+        return chosen, shares * self.sigmoid.scale if self.sigmoid else shares, use
+
+    def run(self, scope: Scope, x: Hidden, chosen: Chosen, shares: Shares) -> Hidden:
+        """Return the sum of the chosen experts' outputs, each times its share."""
+        # The kernel gathers these itself.
+        *widening, down = (
+            scope.assemble(scope.arrays, f"experts_{name}", scope.dtype)
+            for name in (*_widening(scope.config), "down")
+        )
+        activation = partial(_activate, scope.config.activation)
+        return run_experts(x, chosen, shares, widening, down, activation, scope.mesh, scope.kernels.experts)
 
     def metrics(
         self, use: Float[Array, "layers 2 batch experts"], tokens: Int[Array, " batch"]
@@ -78,7 +144,24 @@ class Experts(FeedForward):
         }
 
     def tensor_parallel_sizes(self, config: "DecoderConfig") -> dict[str, int]:
-        return {"units of each expert": self.width}
+        shared = {"units of the shared expert": self.shared_width} if self.shared_width else {}
+        return {"units of each expert": self.width} | shared
 
     def kept(self, config: "DecoderConfig", ep: int) -> int:
-        return 2 * self.width * self.active * min(ROOM, ep)
+        return len(_widening(config)) * (self.width * self.active * min(ROOM, ep) + self.shared_width)
+
+    def _shared(self, scope: Scope, x: Hidden) -> Hidden:
+        widened = (checkpoint_name(scope.linear(x, f"shared_{n}"), n) for n in _widening(scope.config))
+        inner = _activate(scope.config.activation, *widened)
+        if self.shared_gate:
+            # Applied before the last matmul, so that the backward pass does not need its result.
+            inner *= jax.nn.sigmoid(jnp.einsum("bsd,od->bso", x, scope.weight("shared_router")))
+        return scope.residual(scope.linear(inner, "shared_down"))
+
+
+def _widening(config: "DecoderConfig") -> tuple[str, ...]:
+    return ("up",) if config.mlp == "plain" else ("gate", "up")
+
+
+def _activate(activation: str, first: Array, up: Array | None = None) -> Array:
+    return ACTIVATIONS[activation](first) if up is None else ACTIVATIONS[activation](first) * up

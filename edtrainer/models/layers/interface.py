@@ -5,6 +5,7 @@ A block is a frozen dataclass of its own settings. Layers whose blocks are equal
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
@@ -29,6 +30,13 @@ class Cursor(NamedTuple):
     slot: Int[Array, ""]
     # Negative for padding, which is on the left.
     positions: PerToken
+
+
+def stable_repr(settings: Any, always: int) -> str:
+    """Show a dataclass's first fields, and later ones only if set. Search journals store a hash of this."""
+    values = [(each, getattr(settings, each.name)) for each in fields(settings)]
+    shown = values[:always] + [(each, value) for each, value in values[always:] if value != each.default]
+    return f"{type(settings).__name__}({', '.join(f'{each.name}={value!r}' for each, value in shown)})"
 
 
 class Block(ABC):
