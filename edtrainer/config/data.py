@@ -48,6 +48,7 @@ class Source(Options):
     split: str | None = option(None, "The split to read.")
     subset: str | None = option(None, "The configuration of a Hub data set.")
     columns: Columns = option(None, "This source's own field names.")
+    name: str | None = option(None, "What messages and metrics call this source.", pattern=r"^[\w-]{1,60}$")
 
 
 def _read_source(entry: Any, number: int) -> Source:

@@ -181,12 +181,11 @@ class Preparer:
                 corpus.name, kept.tally, kept.rows, self.rules.seq_len, store.bad_rows, notes
             )
             _check_something_is_left(account)
-            training.append((kept, account))
+            training.append((kept, account, corpus))
             if held.rows:
                 name = f"held out of {corpus.name}"
-                evaluation.append(
-                    (held, Account.from_tally(name, held.tally, held.rows, self.rules.seq_len, [], []))
-                )
+                account = Account.from_tally(name, held.tally, held.rows, self.rules.seq_len, [], [])
+                evaluation.append((held, account, corpus))
         if held_out and not evaluation:
             raise UserError(
                 f"eval_fraction {held_out} of so little data is nothing. Raise it, or give eval_data."
@@ -195,8 +194,10 @@ class Preparer:
         to_evaluate = self._joined(shape, evaluation, []) if evaluation else None
         return self._joined(shape, training, weights), to_evaluate
 
-    def _joined(self, shape: RowShape, parts: list[tuple[Plan, Account]], weights: list[float]) -> Prepared:
-        plans, accounts = [plan for plan, _ in parts], [account for _, account in parts]
+    def _joined(
+        self, shape: RowShape, parts: list[tuple[Plan, Account, Corpus]], weights: list[float]
+    ) -> Prepared:
+        plans, accounts, corpora = map(list, zip(*parts, strict=True))
         rows, seq_len, fields = sum(plan.rows for plan in plans), self.rules.seq_len, self.spec.fields
         quotas, passes, notes = None, [1.0] * len(plans), []
         if len(weights) > 1:
@@ -214,9 +215,8 @@ class Preparer:
         fingerprint = checksums.digest(order.VERSION, seq_len, contents, quotas)
         cache = self.options.cache_path.absolute() / "shards"
         recipe = Stored([plan.shards for plan in plans], quotas, cache)
-        return Prepared(
-            shape, fingerprint, seq_len, recipe, accounts, notes, rows, examples, tokens, targets, fields
-        )
+        counts = rows, examples, tokens, targets
+        return Prepared(shape, fingerprint, seq_len, recipe, accounts, notes, *counts, fields, corpora)
 
     def streamed(self, corpora: list[Corpus], lanes: int) -> Prepared:
         """Prepare a stream. Only each source's first rows are read, to tell their shape and fail early."""

@@ -45,6 +45,7 @@ class Prepared:
     tokens: int | None = None
     targets: int | None = None
     fields: tuple[Field, ...] = ()  # Each is one more array of the batch.
+    corpora: list[Corpus] = dataclasses.field(default_factory=list, repr=False)  # One for each account.
 
     def describe(self) -> list[str]:
         return [line for account in self.accounts for line in account.lines(self.seq_len)] + self.notes

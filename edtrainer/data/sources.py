@@ -58,10 +58,11 @@ def resolve(
     for source in [Source(path=value)] if isinstance(value, str) else value:
         columns = source.columns or options.columns or {}
         finder = _Finder(source.split or split, source.subset or options.subset, held_out)
-        name = source.path if isinstance(source.path, str) else IN_MEMORY
+        name = source.name or (source.path if isinstance(source.path, str) else IN_MEMORY)
         corpora.append(Corpus(name, finder.find(source.path), columns, source.weight, finder.notes))
     first = corpora[0]
-    if len(corpora) > 1 and first.weight is None and all(other.columns == first.columns for other in corpora):
+    alike = first.weight is None and all(other.columns == first.columns for other in corpora)
+    if len(corpora) > 1 and alike and not held_out:  # An evaluation reports each source apart.
         # So a glob means the same whether we expand it or the shell does.
         inputs = [item for corpus in corpora for item in corpus.inputs]
         notes = [note for corpus in corpora for note in corpus.notes]
