@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from edtrainer.models.layers.absent import NoMlp
 from edtrainer.models.layers.attention import Attention
 from edtrainer.models.layers.experts import Experts
 from edtrainer.models.layers.interface import Layer, TokenMixer
@@ -46,14 +47,17 @@ class DecoderConfig:
     unused_dropout: bool = False
     # A pattern too, in which None is the layer's attention. Search journals store a hash of the repr.
     mixers: tuple[TokenMixer | None, ...] = field(default=(None,), repr=False)
+    # The layers that have neither an MLP nor experts.
+    mixer_only: tuple[int, ...] = field(default=(), repr=False)
 
     @cached_property
     def blocks(self) -> tuple[Layer, ...]:
         """Each layer's token mixer, and its MLP or experts."""
+        mlps = dict.fromkeys(self.mixer_only, NoMlp())
         return tuple(
             Layer(
                 self.mixers[layer % len(self.mixers)] or self.attention_of(layer),
-                self.experts if self.experts and layer in self.experts.layers else Mlp(),
+                self.experts if self.experts and layer in self.experts.layers else mlps.get(layer, Mlp()),
             )
             for layer in range(self.layers)
         )

@@ -90,8 +90,11 @@ class Decoder:
             (x, cache, use), (mixer, mlp), scope = carry, blocks, self._scope(arrays, number)
             x = checkpoint_name(x, "layer_input")
 
-            out, cache = mix(mixer, scope, norm(scope, x, "attention_norm"), prepared[mixer], cache)
-            x = checkpoint_name(x + post_norm(scope, out, "attention_output"), "after_attention")
+            if not mixer.is_absent:
+                out, cache = mix(mixer, scope, norm(scope, x, "attention_norm"), prepared[mixer], cache)
+                x = checkpoint_name(x + post_norm(scope, out, "attention_output"), "after_attention")
+            if mlp.is_absent:
+                return scope.residual(x), cache, use
 
             out, used = mlp.forward(scope, norm(scope, x, "mlp_norm"), real)
             x = scope.residual(x + post_norm(scope, out, "mlp_output"))

@@ -35,8 +35,11 @@ def _describe_weights(config: DecoderConfig) -> dict[str, Weight]:
         weights["positions"] = Weight.of("embedding", (config.max_length, None), hidden)
     # The mixer's norms are stored under attention's name, whichever mixer a layer has.
     ends = ("norm", "output_norm") if config.output_norms else ("norm",)
-    norms = with_biases({f"{block}_{end}": norm for block in ("attention", "mlp") for end in ends})
-    weights |= stack(dict.fromkeys(layers, norms)) | with_biases({"final_norm": norm})
+    norms = {
+        at: with_biases({f"{block}_{end}": norm for block in layer.present for end in ends})
+        for at, layer in layers.items()
+    }
+    weights |= stack(norms) | with_biases({"final_norm": norm})
     weights |= stack({at: with_biases(layer.mixer.weights(config)) for at, layer in layers.items()})
     dense_first = sorted(layers, key=lambda at: layers[at].mlp is config.experts)
     mlps = stack({at: with_biases(layers[at].mlp.weights(config)) for at in dense_first})
@@ -57,11 +60,13 @@ def random_params(config: DecoderConfig, mesh: Mesh, seed: int) -> Params:
     """Each device draws only its own shards, and the values do not depend on the mesh."""
 
     def draw(key: jax.Array, name: str, weight: Weight) -> jax.Array:
+        key = jax.random.fold_in(key, zlib.crc32(name.encode()))
+        if weight.start:
+            return weight.start.draw(key, weight.shape)
         if weight.role in ("norm", "bias"):
             return jnp.full(
                 weight.shape, weight.role == "norm" and config.norm != "rms_plus_one", jnp.float32
             )
-        key = jax.random.fold_in(key, zlib.crc32(name.encode()))
         return config.init_std * jax.random.normal(key, weight.shape, jnp.float32)
 
     def draw_all(key: jax.Array) -> Params:

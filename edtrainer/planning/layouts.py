@@ -67,6 +67,13 @@ def mesh_problem(work: Workload, mesh: Mapping[str, int], slices: int) -> str | 
             return (
                 f"mesh.tp={tp} does not divide the model's {size} {name}. Set --mesh.tp to one of {usable}."
             )
+    for block in itertools.chain(*work.kinds):
+        for name, size in block.context_parallel_sizes(work.config).items():
+            if size % (tp * mesh["sp"]):
+                return (
+                    f"mesh.sp={mesh['sp']} times mesh.tp={tp} does not divide the model's {size} {name}. "
+                    f"Set --mesh.sp to one of {divisors(size // tp)}."
+                )
     if mesh["ep"] > 1 and not experts:
         return f"mesh.ep={mesh['ep']} shares out experts, and this model has none. Use --mesh.fsdp instead."
     if experts and experts.count % mesh["ep"]:

@@ -19,6 +19,8 @@ RULES: dict[str, tuple[str, ...]] = {
     # Between blocks no head or MLP axis is left for `tp` to divide, so it divides the sequence.
     "residual_seq": ("sp", "tp"),
     "heads": ("tp",),
+    # The heads of a recurrence, which needs each row whole, so `sp` divides them too.
+    "whole_rows": ("tp", "sp"),
     "mlp": ("tp",),
     "experts": ("ep",),
     "vocab": ("tp",),

@@ -40,12 +40,18 @@ def stable_repr(settings: Any, always: int) -> str:
 
 
 class Block(ABC):
+    is_absent: ClassVar[bool] = False
+
     @abstractmethod
     def weights(self, config: "DecoderConfig") -> dict[str, Weight]:
         """Describe one layer's weights, with the matrices in the order that they run."""
 
     def tensor_parallel_sizes(self, config: "DecoderConfig") -> dict[str, int]:
         """Return the sizes that `mesh.tp` must divide, by what an error calls them."""
+        return {}
+
+    def context_parallel_sizes(self, config: "DecoderConfig") -> dict[str, int]:
+        """Return the sizes that `mesh.tp` times `mesh.sp` must divide."""
         return {}
 
 
@@ -106,3 +112,8 @@ class FeedForward(Block):
 class Layer(NamedTuple):
     mixer: TokenMixer
     mlp: FeedForward
+
+    @property
+    def present(self) -> list[str]:
+        """Name the blocks that it has, as their norms' names begin."""
+        return [name for name, block in zip(("attention", "mlp"), self, strict=True) if not block.is_absent]

@@ -1,9 +1,9 @@
 """One description of each weight, which drives its initialisation, its sharding and its decay."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -11,7 +11,19 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from edtrainer.sharding.rules import Axes, storage_spec, weight_specs
 
 Params = dict[str, jax.Array]
-Role = Literal["embedding", "matrix", "norm", "bias", "cache"]
+Role = Literal["embedding", "matrix", "norm", "bias", "taps", "cache"]
+
+
+class Uniform(NamedTuple):
+    """Random values between two bounds, which are `then` passed through a function."""
+
+    low: float
+    high: float
+    then: Callable[[jax.Array], jax.Array] | None = None
+
+    def draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        values = jax.random.uniform(key, shape, minval=self.low, maxval=self.high)
+        return self.then(values) if self.then else values
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,8 @@ class Weight:
     # Those whose tensors the stack holds; none for a weight outside the layers.
     layers: tuple[int, ...] = ()
     dtype: str = "float32"
+    # Its values in a random model, where they are not those of its role.
+    start: Uniform | None = None
 
     @property
     def stacked(self) -> int:
@@ -44,10 +58,16 @@ class Weight:
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding(mesh))
 
     @classmethod
-    def of(cls, role: Role, *dimensions: tuple[int, str | None], dtype: str = "float32") -> Self:
+    def of(
+        cls,
+        role: Role,
+        *dimensions: tuple[int, str | None],
+        dtype: str = "float32",
+        start: Uniform | None = None,
+    ) -> Self:
         """Describe one array by the size and logical axis of each dimension."""
         shape, axes = zip(*dimensions, strict=True)
-        return cls(shape, axes, role, dtype=dtype)
+        return cls(shape, axes, role, dtype=dtype, start=start)
 
 
 def stack(by_layer: Mapping[int, Mapping[str, Weight]]) -> dict[str, Weight]:

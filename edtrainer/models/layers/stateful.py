@@ -1,0 +1,155 @@
+"""What the token mixers share that carry a state of fixed size from token to token."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from edtrainer.kernels.blockwise import first_visible
+from edtrainer.kernels.convolution import convolve, remember
+from edtrainer.kernels.recurrence import CHUNK, recur_sharded
+from edtrainer.models.layers.interface import Cursor, PerToken, TokenMixer
+from edtrainer.models.layers.linear import Hidden, Scope
+from edtrainer.models.layers.weight import Params, Weight
+from edtrainer.sharding.rules import constrain
+
+if TYPE_CHECKING:
+    from edtrainer.models.config import DecoderConfig
+
+ByHead = Float[Array, "batch seq heads channels"]
+Values = Float[Array, "batch seq heads group value_dim"]
+
+
+class Stateful(TokenMixer):
+    """Training and decoding run the same code. Each token of padding counts as a document."""
+
+    @abstractmethod
+    def mix(self, scope: Scope, x: Hidden, offsets: PerToken, state: Params) -> Hidden:
+        """Return the output. `offsets` counts the earlier tokens of each token's document.
+
+        `state` is this layer's cache, to be updated, or else empty.
+        """
+
+    def forward(self, scope: Scope, x: Hidden, prepared: Any, segments: PerToken) -> Hidden:
+        return self.mix(scope, x, jnp.arange(x.shape[1]) - first_visible(segments, None), {})
+
+    def step(
+        self, scope: Scope, x: Hidden, prepared: Any, cache: Params, at: Cursor
+    ) -> tuple[Hidden, Params]:
+        state = {name: stack[at.layer] for name, stack in cache.items()}
+        out = self.mix(scope, x, jnp.maximum(at.positions, 0), state)
+        return out, {
+            name: lax.dynamic_update_index_in_dim(cache[name], state[name], at.layer, 0) for name in cache
+        }
+
+
+@dataclass(frozen=True)
+class Recurrent(Stateful):
+    """A short convolution that gives queries, keys and values, and then a linear recurrence over them."""
+
+    # Each head has one query and one key, for a group of values.
+    heads: int
+    group: int
+    key_dim: int
+    value_dim: int
+    # How many tokens the convolution sees.
+    taps: int
+
+    delta_rule: ClassVar[bool]
+    # What an error calls `heads`.
+    heads_are: ClassVar[str]
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.group * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.heads * self.key_dim + self.inner
+
+    def by_head(self, flat: Float[Array, "... channels"], sizes: Sequence[int]) -> list[Array]:
+        """Split the channels into consecutive parts, which have `sizes` channels for each head."""
+        parts = jnp.split(flat, self.heads * np.cumsum(sizes[:-1]), axis=-1)
+        return [part.reshape(*flat.shape[:-1], self.heads, -1) for part in parts]
+
+    def convolved(
+        self, scope: Scope, parts: Sequence[ByHead], offsets: PerToken, state: Params
+    ) -> list[ByHead]:
+        """Return each part after the convolution and SiLU, in float32. They come in the weight's order."""
+        sizes = [part.shape[-1] for part in parts]
+        parts = [constrain(part, scope.mesh, "batch", None, "whole_rows", None) for part in parts]
+        taps = self.by_head(scope.weight("convolution", "float32")[:, 0].T, sizes)
+        histories: list = [None] * len(parts)
+        if state:
+            histories = jnp.split(state["recent"], np.cumsum(sizes[:-1]), axis=-1)
+            state["recent"] = remember(state["recent"], jnp.concatenate(parts, -1))
+        sums = [
+            convolve(x, own, offsets, history) for x, own, history in zip(parts, taps, histories, strict=True)
+        ]
+        if "convolution_bias" in scope.arrays:
+            sums = list(map(jnp.add, sums, self.by_head(scope.weight("convolution_bias", "float32"), sizes)))
+        return list(map(jax.nn.silu, sums))
+
+    def steps(self, scope: Scope, raw: Float[Array, "batch seq heads group"]) -> Array:
+        """Return each token's time step, which is positive."""
+        return jax.nn.softplus(raw + self.per_value_head(scope, "step_offset"))
+
+    def per_value_head(self, scope: Scope, name: str) -> Float[Array, "heads group"]:
+        return scope.weight(name, "float32").reshape(self.heads, self.group)
+
+    def recur(
+        self,
+        scope: Scope,
+        heads: Sequence[ByHead],
+        steps: Array,
+        rate: Array,
+        offsets: PerToken,
+        state: Params,
+    ) -> Values:
+        """Run the recurrence over `heads`: the queries, keys and values."""
+        query, key, value = (part.astype(scope.dtype) for part in heads)
+        log_decay = -jnp.exp(self.per_value_head(scope, "log_decay_rate")) * steps
+        run = partial(recur_sharded, scope.mesh, self.delta_rule)
+        value = value.reshape(*steps.shape, self.value_dim)
+        out, last = run(query, key, value, log_decay, rate, offsets == 0, state.get("state"))
+        if state:
+            state["state"] = last
+        return constrain(out, scope.mesh, "batch", "seq", "heads", None, None)
+
+    def cache(
+        self, config: "DecoderConfig", batch: int, slots: int, dtype: str, platform: str
+    ) -> dict[str, Weight]:
+        rows, heads, channels = (batch, "batch"), (self.heads, "heads"), (self.channels // self.heads, None)
+        matrix = (self.group, None), (self.key_dim, None), (self.value_dim, None)
+        return {
+            "recent": Weight.of("cache", rows, (self.taps - 1, None), heads, channels),
+            "state": Weight.of("cache", rows, heads, *matrix),
+        }
+
+    def tensor_parallel_sizes(self, config: "DecoderConfig") -> dict[str, int]:
+        return {self.heads_are: self.heads}
+
+    def context_parallel_sizes(self, config: "DecoderConfig") -> dict[str, int]:
+        return {self.heads_are: self.heads}
+
+    def flops(self, config: "DecoderConfig", seq_len: int) -> float:
+        # The delta rule also reads the state with the keys, and solves a system in each chunk.
+        reads, chunk = 1 + self.delta_rule, min(CHUNK, seq_len)
+        within = reads * chunk * (self.heads * self.key_dim + self.inner)
+        return 2 * (within + (reads + 1) * self.inner * self.key_dim)
+
+    def kept(self, config: "DecoderConfig", platform: str | None = None) -> int:
+        # The projections, the output, each chunk's first state, and the inverse of its system.
+        inverses = self.delta_rule * self.heads * self.group * CHUNK
+        return self.channels + 2 * self.inner + self.inner * self.key_dim // CHUNK + inverses
+
+
+def unit_rms(x: Array, eps: float) -> Array:
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
