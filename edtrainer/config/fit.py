@@ -5,8 +5,9 @@ from typing import Self
 from pydantic import model_validator
 
 from edtrainer.config.base import option, option_of
+from edtrainer.config.steering import CheckpointOptions
 from edtrainer.config.tracking import TrackedOptions
-from edtrainer.config.training import CheckpointOptions, TrainOptions
+from edtrainer.config.training import TrainOptions
 
 
 class FitOptions(TrackedOptions):

@@ -9,6 +9,7 @@ from edtrainer.config.data import DataOptions, LoaderOptions, TrainDataOptions
 from edtrainer.config.hosts import HostOptions
 from edtrainer.config.optimizer import OptimizerOptions
 from edtrainer.config.samples import SampleOptions
+from edtrainer.config.steering import SteeringOptions
 from edtrainer.config.tracking import TrackedOptions
 from edtrainer.config.tuning import PreferenceOptions, TuningOptions
 
@@ -40,13 +41,6 @@ class MeshOptions(Options):
 
     def given(self) -> dict[str, int]:
         return self.model_dump(exclude_none=True)
-
-
-class CheckpointOptions(Options):
-    every: int = option(
-        500, "Steps between checkpoints; the last step is always saved.", ge=1, may_change=True
-    )
-    keep: int = option(2, "How many of the newest checkpoints to keep.", ge=1, may_change=True)
 
 
 class ComputeOptions(Options):
@@ -93,7 +87,9 @@ class _TrainTarget(Options):
     )
 
 
-class TrainOptions(TrackedOptions, TuningOptions, ComputeOptions, TrainDataOptions, _TrainTarget):
+class TrainOptions(
+    SteeringOptions, TrackedOptions, TuningOptions, ComputeOptions, TrainDataOptions, _TrainTarget
+):
     ALTERNATIVES: ClassVar = ("steps", "epochs")
 
     init: Literal["pretrained", "random"] = option(
@@ -120,7 +116,6 @@ class TrainOptions(TrackedOptions, TuningOptions, ComputeOptions, TrainDataOptio
     )
     optimizer: OptimizerOptions = OptimizerOptions()
     preference: PreferenceOptions = PreferenceOptions()
-    checkpoint: CheckpointOptions = CheckpointOptions()
     samples: SampleOptions = SampleOptions()
     hosts: HostOptions = HostOptions()
 

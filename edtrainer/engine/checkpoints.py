@@ -5,7 +5,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -69,8 +69,11 @@ def saved_steps(folder: Path) -> list[int]:
 class Checkpoints(AbstractContextManager):
     """Saves in the background, and prunes the oldest only after a newer one is complete."""
 
-    def __init__(self, folder: Path, keep: int, hosts: Hosts) -> None:
-        self._folder, self._keep, self._hosts = folder, keep, hosts
+    def __init__(
+        self, folder: Path, keep: int, hosts: Hosts, is_kept: Callable[[int], bool] = lambda step: False
+    ) -> None:
+        """Besides the newest `keep`, those stay whose step `is_kept`."""
+        self._folder, self._keep, self._hosts, self._is_kept = folder, keep, hosts, is_kept
         self._manager: Any = None
         self._under_way: list[int] = []
         self._steps = hosts.from_leader(lambda: saved_steps(folder))
@@ -93,18 +96,13 @@ class Checkpoints(AbstractContextManager):
             checkpoint = self._folder / str(step)
             self._hosts.from_leader(lambda: _check_version(checkpoint))  # noqa: B023 (it is called at once)
             try:
-                with self._hosts.together():
-                    progress = read_progress(checkpoint)
-                    items = {
-                        name: _restore(checkpoint, name, tree) for name, tree in _items(abstract).items()
-                    }
-                _verify(checkpoint, items, progress)
+                restored = restore_state(checkpoint, abstract, self._hosts)
             except UserError as error:
                 damage[step] = str(error)
                 continue
             self._hosts.from_leader(lambda: self._set_aside(damage))
             self._steps = [step for step in self._steps if step not in damage]
-            return TrainState(params=items["params"], **items["rest"]), progress["cursor"]
+            return restored
         advice = "No checkpoint can be read. Restore one from a copy, or start again with a new --out."
         raise self._hosts.shared(UserError("\n".join([*damage.values(), advice])))
 
@@ -115,7 +113,7 @@ class Checkpoints(AbstractContextManager):
         with self._failing_the_run():
             self._manager = self._manager or _open_manager(
                 self._folder,
-                options=ocp.CheckpointManagerOptions(max_to_keep=self._keep, cleanup_tmp_directories=True),
+                options=ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True),
                 item_handlers={name: _handler() for name in items}
                 | {"progress": ocp.JsonCheckpointHandler()},
             )
@@ -126,6 +124,11 @@ class Checkpoints(AbstractContextManager):
             )
         self._steps = [step]
         self._under_way.append(step)
+
+    def should_preserve(self, checkpoints: Sequence[Any], context: object) -> list[bool]:
+        """Orbax asks this at each save, oldest first and with the new one counted."""
+        steps = [each.step for each in checkpoints]
+        return [step in steps[-self._keep :] or self._is_kept(step) for step in steps]
 
     def completed(self, wait: bool = False) -> list[int]:
         """The steps whose saves have ended since the last call. Raises if one has failed."""
@@ -173,6 +176,14 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
     with _reading(checkpoint):
         progress = json.loads((checkpoint / "progress" / "metadata").read_bytes())
         return {name: progress[name] for name in ("cursor", "checksums")}
+
+
+def restore_state(checkpoint: Path, abstract: TrainState, hosts: Hosts) -> tuple[TrainState, Cursor]:
+    with hosts.together():
+        progress = read_progress(checkpoint)
+        items = {name: _restore(checkpoint, name, tree) for name, tree in _items(abstract).items()}
+    _verify(checkpoint, items, progress)
+    return TrainState(params=items["params"], **items["rest"]), progress["cursor"]
 
 
 def restore_params(checkpoint: Path, abstract: PyTree) -> PyTree:

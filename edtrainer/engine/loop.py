@@ -1,17 +1,20 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from edtrainer.engine.checkpoints import Checkpoints
 from edtrainer.engine.feed import BatchSource, Cursor
 from edtrainer.engine.reporter import COMMAND_ADVICE, Advice, Record, Reporter
 from edtrainer.engine.state import TrainState
+from edtrainer.engine.steering import Steering
 from edtrainer.engine.step import StepReport
 from edtrainer.engine.stopping import StopRequest
 from edtrainer.engine.terms import PyTree
@@ -45,6 +48,13 @@ class Loop:
     checkpoints: Checkpoints | None
     last_step: int
     save_every: int | None = None
+    # Steps that are saved besides, and the seconds after a save at which the next is due (0: never).
+    is_milestone: Callable[[int], bool] = lambda step: False
+    save_every_s: float = 0.0
+    # These steps draw their batches and pass, so that every other step keeps its batch and its rate.
+    skipped: Sequence[range] = ()
+    # Objects with `on_step` or `on_eval`. One that asks for a stop moves `last_step`.
+    callbacks: Sequence[Any] = ()
     # Gives the fields of an `eval` record, or None if it was cut short by the stop request.
     evaluate: Callable[[TrainState, StopRequest], Record | None] | None = None
     eval_every: int | None = None
@@ -60,13 +70,14 @@ class Loop:
         """Train up to the last step. `evaluated` says whether the state's own step has its record."""
         step, cursor = int(state.step), None
         stop = StopRequest(self.hosts, self.mesh)
+        steering = self._steering = Steering(self.hosts, self.mesh, self.callbacks, self.save_every_s)
         with stop if self.checkpoints else nullcontext(), Reporter(self._write_step, self.advice) as reporter:
             # From here on, a host that falls behind counts as stalled.
             self.hosts.gather()
-            if step and not evaluated:
-                self._evaluate_if_due(step, state, stop)
+            if step and not evaluated and self._is_due(step, self.eval_every):
+                self._evaluate(step, state, cursor, stop)
             failure: Exception | None = None
-            while step < self.last_step and not stop.agreed:
+            while step < self.last_step and not (stop.agreed or steering.failure):
                 self.tracker.before_step(step + 1)
                 asked_at = time.perf_counter()
                 try:
@@ -80,27 +91,37 @@ class Loop:
                 (batch, cursor), fed_at, step = fed, time.perf_counter(), step + 1
                 if self.is_last(cursor):
                     self.last_step = step
-                state, report = self.step(state, batch)
-                reporter.add(step, report, asked_at, fed_at)
+                if is_skipped := any(step in span for span in self.skipped):
+                    state = _at_step(state, step)
+                else:
+                    state, report = self.step(state, batch)
+                    reporter.add(step, report, asked_at, fed_at)
                 stop.poll()
                 self._note_saves()
-                if self._is_due(step, self.save_every) or self._eval_due(step):
+                if watched := steering.watches_steps and not is_skipped:
+                    reporter.drain()
+                asked = steering.after_step(self._last_record if watched else None)
+                if asked.stop:
+                    self.last_step = step
+                saves = asked.save or self._is_due(step, self.save_every) or self.is_milestone(step)
+                evaluates = self.evaluate and (asked.evaluate or self._is_due(step, self.eval_every))
+                if saves or evaluates:
                     reporter.drain()
                     if reporter.skipped_in_a_row and step == self.last_step:
                         failure = self._ended_badly(step, reporter)
                         break
                     # Weights that may have diverged must not push sound checkpoints out.
-                    if self._is_due(step, self.save_every) and not reporter.skipped_in_a_row:
+                    if saves and not reporter.skipped_in_a_row:
                         self._save(step, state, cursor)
-                    self._evaluate_if_due(step, state, stop)
+                    if evaluates and not steering.failure:
+                        self._evaluate(step, state, cursor, stop)
             reporter.drain()
-            if self.checkpoints and step > self.checkpoints.newest:
-                self._save(step, state, cursor)
+            self._save(step, state, cursor)
             with self.tracker.phase("checkpoint"):
                 self._note_saves(wait=True)
             if stop.agreed:
                 raise stop.interrupted(step)
-            if failure:
+            if failure := failure or steering.failure:
                 raise failure
         return state
 
@@ -125,15 +146,17 @@ class Loop:
         )
 
     def _write_step(self, record: Record) -> None:
-        self.tracker.write(record | self.describe_step(record["step"]))
+        self._last_record = record | self.describe_step(record["step"])
+        self.tracker.write(self._last_record)
 
     def _save(self, step: int, state: TrainState, cursor: Cursor) -> None:
-        if not self.checkpoints:
+        if not self.checkpoints or step <= self.checkpoints.newest:
             return
         with self.tracker.phase("checkpoint", step):
             # A checkpoint never gets ahead of the records.
             self.tracker.sync()
             self.checkpoints.save(step, state, self.merge_cursors(self.hosts.gather(cursor)))
+        self._steering.restart_clock()
 
     def _note_saves(self, wait: bool = False) -> None:
         for step in self.checkpoints.completed(wait) if self.checkpoints else ():
@@ -142,12 +165,21 @@ class Loop:
     def _is_due(self, step: int, every: int | None) -> bool:
         return step == self.last_step or (every is not None and step % every == 0)
 
-    def _eval_due(self, step: int) -> bool:
-        return self.evaluate is not None and self._is_due(step, self.eval_every)
+    def _evaluate(self, step: int, state: TrainState, cursor: Cursor, stop: StopRequest) -> None:
+        if not self.evaluate or stop.agreed:
+            return
+        with self.tracker.phase("evaluation", step):
+            fields = self.evaluate(state, stop)
+        if fields:
+            self.tracker.write(record := {"kind": "eval", "step": step, **fields})
+            asked = self._steering.after_evaluation(record)
+            if asked.stop:
+                self.last_step = step
+            if asked.save:
+                self._save(step, state, cursor)
 
-    def _evaluate_if_due(self, step: int, state: TrainState, stop: StopRequest) -> None:
-        if self.evaluate and self._eval_due(step) and not stop.agreed:
-            with self.tracker.phase("evaluation", step):
-                fields = self.evaluate(state, stop)
-            if fields:
-                self.tracker.write({"kind": "eval", "step": step, **fields})
+
+def _at_step(state: TrainState, step: int) -> TrainState:
+    return state._replace(
+        step=jax.make_array_from_callback((), state.step.sharding, lambda _: np.int32(step))
+    )

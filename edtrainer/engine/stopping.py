@@ -8,12 +8,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
+from edtrainer.engine.vote import Vote
 from edtrainer.io.errors import Interrupted
 from edtrainer.sharding.hosts import Hosts
-from edtrainer.sharding.rules import replicated
 
 
 class StopRequest:
@@ -22,8 +21,7 @@ class StopRequest:
         self.agreed = False
         self._signal = 0
         self._may_raise = False
-        self._hosts, self._mesh = hosts, mesh
-        self._largest = jax.jit(jax.numpy.max, out_shardings=replicated(mesh))
+        self._hosts, self._votes = hosts, Vote(mesh)
         self._vote: jax.Array | None = None
         self._handlers = ExitStack()
 
@@ -41,11 +39,8 @@ class StopRequest:
         if self._hosts.count == 1:
             self.agreed = bool(self._signal)
         elif not self.agreed:
-            by_device = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
-            own = np.array([self._signal], np.int32)
-            vote = self._largest(jax.make_array_from_callback((self._mesh.size,), by_device, lambda _: own))
-            earlier, self._vote = self._vote, vote
-            if earlier is not None and (number := int(earlier)):
+            earlier, self._vote = self._vote, self._votes.cast(self._signal)
+            if earlier is not None and (number := earlier.item()):
                 self._signal, self.agreed = number, True
         return self.agreed
 

@@ -37,6 +37,8 @@ class Inputs:
             moved["objective"] = self._add_code(options["objective"], "objective")
         if factory := options.get("loader", {}).get("factory"):
             moved["loader"] = options["loader"] | {"factory": self._add_code(factory, "loader.factory")}
+        if callbacks := options.get("callbacks"):
+            moved["callbacks"] = [self._add_code(each, "callbacks") for each in callbacks]
         return moved
 
     def _add_code(self, reference: str, option: str) -> str:

@@ -35,7 +35,10 @@ class RunRecord:
     # Different for each launch.
     launch: str
     data_account: dict[str, Any] = field(default_factory=dict)
+    # The step whose weights are in model/, and the run's last step when they were written.
     exported_step: int | None = None
+    ended_step: int | None = None
+    skip_steps: list[str] = field(default_factory=list)
     # Which arrays the checkpoints hold, as `Tuning` says it. Empty if they hold the whole model.
     tuning: dict[str, Any] = field(default_factory=dict)
     # With LoRA, the model that the adapter belongs to.
@@ -155,7 +158,8 @@ def find_in_run(path: Path) -> tuple[Path, Path | None] | None:
         return run.base, resolved
     if record := (run := RunFolder(path)).read_record():
         if steps := run.saved_steps():
-            return run.base, run.checkpoints / str(steps[-1])
+            is_best = record.ended_step == steps[-1] and record.exported_step in steps
+            return run.base, run.checkpoints / str(record.exported_step if is_best else steps[-1])
         if not record.exported_step:
             raise UserError(
                 f"model: the run in {path} has no checkpoint yet. Let it train to its first save."

@@ -1,15 +1,17 @@
 """The lifecycle of a run: lock, claim, start or resume, track, loop and finish."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Generic, TypeVar
+
+import jax
 
 from edtrainer.config.fit import FitOptions
 from edtrainer.config.hosts import HostOptions
 from edtrainer.config.training import TrainOptions
 from edtrainer.config.yaml_file import dump_options
-from edtrainer.engine.checkpoints import Checkpoints
+from edtrainer.engine.checkpoints import Checkpoints, restore_state
 from edtrainer.engine.feed import BatchSource, Cursor
 from edtrainer.engine.loop import Loop
 from edtrainer.engine.reporter import Record
@@ -19,8 +21,10 @@ from edtrainer.io.files import write_text
 from edtrainer.io.terminal import say
 from edtrainer.runs.folder import Folder
 from edtrainer.runs.lock import locked
+from edtrainer.runs.standing import BestCheckpoint, EarlyStop
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.sharding.joining import joined
+from edtrainer.tracking.metrics_log import log_path, records_of
 from edtrainer.tracking.run import RunTracker, check_profile, last_records, load_sinks
 
 FolderT = TypeVar("FolderT", bound=Folder)
@@ -43,10 +47,19 @@ class Run(Generic[FolderT]):
         self.folder, self.hosts, self._options, self._held = folder, hosts, options, held
         check_profile(options.profile, options.steps)
         self._sinks = load_sinks(options.tracking) if hosts.is_leader else []
+        metric = options.checkpoint.best
+        self._best = BestCheckpoint("checkpoint.best", metric, hosts) if metric else None
 
     @cached_property
     def _checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.folder.checkpoints, self._options.checkpoint.keep, self.hosts)
+        def is_kept(step: int) -> bool:
+            return self._options.checkpoint.is_milestone(step) or step == self._best_step
+
+        return Checkpoints(self.folder.checkpoints, self._options.checkpoint.keep, self.hosts, is_kept)
+
+    @property
+    def _best_step(self) -> int | None:
+        return self._best.best()[0] if self._best else None
 
     @property
     def saved_step(self) -> int:
@@ -107,24 +120,54 @@ class Run(Generic[FolderT]):
         *,
         has_evaluated: Callable[[int, dict[str, Record]], bool],
         export: Callable[[TrainState], None],
+        last_step: int,
+        callbacks: Sequence[Any] = (),
+        early_stop: EarlyStop | None = None,
         **loop: Any,
     ) -> TrainState:
-        """Run the engine's loop, which takes `loop`, and export the last state.
+        """Run the engine's loop, which takes `loop`. Export and return the last state, or the best.
 
         `has_evaluated(step, the newest records)` says whether the resumed step needs no evaluation.
         """
         evaluated = self.hosts.from_leader(lambda: has_evaluated(self.saved_step, tracker.latest))
+        log, saving = log_path(self.folder.path), self._options.checkpoint
+        if self._best:
+            self._best.recall(records_of(log, "eval"), self.folder.saved_steps())
+        if early_stop:
+            early_stop.recall(records_of(log, "eval"), range(self.saved_step + 1))
         state = Loop(
             hosts=self.hosts,
             tracker=tracker,
             checkpoints=self._checkpoints,
-            save_every=self._options.checkpoint.every,
+            last_step=self.saved_step if early_stop and early_stop.is_due else last_step,
+            save_every=saving.every,
+            is_milestone=saving.is_milestone,
+            save_every_s=60 * saving.minutes,
+            callbacks=[*filter(None, (self._best, early_stop)), *callbacks],
             eval_every=self._options.eval_every,
             **loop,
         ).run(state, source, evaluated)
+        if self.saved_step < last_step and early_stop and early_stop.is_due:
+            self.say(
+                f"stopped early after step {self.saved_step:,}: {early_stop.describe()}. "
+                "Raise --early-stop.patience to go on."
+            )
+        elif self.saved_step < last_step and callbacks:
+            self.say(f"a callback ended the run after step {self.saved_step:,}. The same command goes on.")
         with tracker.phase("export"):
+            state = self._best_state(state)
             export(state)
         return state
+
+    def _best_state(self, last: TrainState) -> TrainState:
+        if self._best:
+            self.say(f"{self._best.describe()}; exporting step {self._best_step or self.saved_step:,}")
+        if self._best_step in (None, self.saved_step):
+            return last
+        abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), last)
+        for array in jax.tree.leaves(last):
+            array.delete()  # The devices may not hold two states.
+        return restore_state(self.folder.checkpoints / str(self._best_step), abstract, self.hosts)[0]
 
     def final_records(self, step: int) -> tuple[Record, Record]:
         """Return the `train` and the `eval` record of the last step. One that is missing is empty."""

@@ -68,6 +68,12 @@ def newest_records(path: Path, until: str) -> Record:
     return newest
 
 
+def records_of(path: Path, kind: str) -> Iterator[Record]:
+    """Yield all records of one kind, oldest first."""
+    lines = [line for _, line in _lines_backwards(Stored(path)) if f'"{kind}"'.encode() in line]
+    yield from (record for record in map(parse, reversed(lines)) if record and record["kind"] == kind)
+
+
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 

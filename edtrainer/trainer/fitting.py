@@ -96,7 +96,7 @@ class Fitting:
         if not earlier and jax.tree.leaves(self._frozen):
             write_variables(folder.frozen, by_name(self._frozen))
         state = self._train(state, last_step)
-        steps, variables = int(state.step), self._variables(state)
+        steps, variables = run.saved_step, self._variables(state)
         train, held_out = run.final_records(steps)
         held_out = held_out if self.evaluation else {}
         metrics = {

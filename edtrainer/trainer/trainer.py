@@ -110,9 +110,10 @@ class Trainer:
         if eval_data is not None:
             forward = self._judge(strategy, rng_cols, method, kwargs | dict(eval_kwargs or {}))
             evaluation = Evaluation(forward, Passes(eval_data, "eval_data"), metrics, self._key())
-        elif eval_every or eval_kwargs or named_metrics(metrics):
+        elif eval_every or eval_kwargs or options.checkpoint.best or named_metrics(metrics):
             raise UserError(
-                "eval_every, eval_kwargs and metrics need something to evaluate on. Pass eval_data."
+                "eval_every, eval_kwargs, metrics and checkpoint.best need something to evaluate on. "
+                "Pass eval_data."
             )
         passes = Passes(data)
         # Hosts must join before JAX is first used, which the user's own code has done by now.

@@ -14,3 +14,5 @@ class TrainResult:
     eval_loss: float | None
     # With LoRA, the PEFT adapter; `model` has it merged in.
     adapter: Path | None = None
+    # The step that `model` is from: with `checkpoint.best`, perhaps not the last.
+    model_step: int | None = None

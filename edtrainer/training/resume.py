@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from edtrainer.config.base import flag, leaf_options, may_change
 from edtrainer.config.load import flatten
+from edtrainer.config.steering import step_ranges
 from edtrainer.config.training import TrainOptions
 from edtrainer.io.errors import UserError
 from edtrainer.runs.folder import RunRecord
@@ -56,6 +57,26 @@ def fixed_options(options: TrainOptions) -> dict[str, Any]:
 def model_path(name: str) -> str:
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() else name
+
+
+def first_new_skip(before: Iterable[str], now: Iterable[str]) -> int | None:
+    """Return the first step that `now` leaves out and `before` does not."""
+    old, new = step_ranges(before), step_ranges(now)
+    edges = [span.start for span in new] + [span.stop for span in old]
+    found = (s for s in edges if any(s in span for span in new) and not any(s in span for span in old))
+    return min(found, default=None)
+
+
+def check_skips(earlier: RunRecord | None, now: RunRecord, taken: int, run: str) -> None:
+    """`taken` is the step that the run goes on from, and `run` the folder that has taken it."""
+    first = first_new_skip(earlier.skip_steps if earlier else [], now.skip_steps)
+    if first and first <= taken:
+        raise UserError(
+            f"skip_steps: step {first:,} is already in the weights of step {taken:,}. To go back to a "
+            f"checkpoint before it, pass --fork {run} and a new --out."
+        )
+    if first and first > now.steps:
+        raise UserError(f"skip_steps: the run ends at step {now.steps:,}, before {first:,}. Check the steps.")
 
 
 def check_same_run(earlier: RunRecord, now: RunRecord, out: str) -> None:

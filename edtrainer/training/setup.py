@@ -22,7 +22,15 @@ from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
 from edtrainer.runs.folder import RunFolder, RunRecord
 from edtrainer.sharding.hosts import Hosts
-from edtrainer.training.resume import OptionDefaults, check_same_run, epoch_steps, fixed_options, model_path
+from edtrainer.training.callbacks import load_callbacks
+from edtrainer.training.resume import (
+    OptionDefaults,
+    check_same_run,
+    check_skips,
+    epoch_steps,
+    fixed_options,
+    model_path,
+)
 from edtrainer.training.samples import Samples
 
 
@@ -40,6 +48,7 @@ class Setup:
     placement: Placement
     objective: Objective
     samples: Samples | None
+    callbacks: list[Any]
 
     def describe(self) -> list[str]:
         optimizer, steps, rows = self.options.optimizer, self.record.steps, self.data.rows
@@ -50,6 +59,7 @@ class Setup:
             *self.placement.describe(),
             f"steps: {steps:,}{epochs}, {optimizer.name} at lr {optimizer.lr:g}, "
             f"{optimizer.schedule} schedule",
+            *([f"leaving out steps {', '.join(skipped)}"] if (skipped := self.record.skip_steps) else []),
             *(self.samples.describe() if self.samples else []),
         ]
 
@@ -65,6 +75,9 @@ class Setup:
             "the weights that train": record.tuning,
             "eval_every": options.eval_every,
             "checkpoint": options.checkpoint.model_dump(),
+            "early_stop": options.early_stop.model_dump(),
+            "skip_steps": record.skip_steps,
+            "whether each callback has on_step": [hasattr(each, "on_step") for each in self.callbacks],
             "samples": options.samples.model_dump(),
             "attention": self.placement.attention,
             "the experts' kernel": self.placement.decoder.kernels.experts_name,
@@ -78,7 +91,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     earlier = RunRecord(**found) if found else None
     settled = OptionDefaults(options, earlier)
     with hosts.together():
-        rows = row_spec(options.objective)
+        rows, callbacks = row_spec(options.objective), load_callbacks(options.callbacks or ())
         source, tokenizer = _open_model(options, run, earlier)
         tokenizer = source.fit_tokenizer(tokenizer)
         seq_len = source.row_length(settled.options.seq_len)
@@ -101,6 +114,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
             samples = Samples(options.samples, placement, tokenizer, source, chat, date)
         if options.eval_every and eval_data is None and samples is None:
             raise UserError("eval_every is set, but there is nothing to evaluate on. Pass --eval-data.")
+        _check_standings(options, eval_data is not None)
         decided = {"batch_size": placement.batch_size, "dtype": placement.work.stated_dtype}
         settled.fill({"seq_len": seq_len, **decided})
         steps = options.steps or epoch_steps(options.epochs, data.rows, placement.batch_size)
@@ -127,14 +141,28 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         launch=launch,
         data_account=data.account(objective.name),
         exported_step=earlier.exported_step if earlier else None,
+        ended_step=earlier.ended_step if earlier else None,
+        skip_steps=options.skip_steps or [],
         tuning=json.loads(json.dumps(asdict(tuning))) if tuning.frozen_dtype else {},
         adapter_base=(earlier.adapter_base if earlier else _adapter_base(source)) if tuning.lora else None,
     )
-    setup = Setup(options, record, earlier, source, tokenizer, data, eval_data, placement, objective, samples)
+    setup = Setup(
+        options, record, earlier, source, tokenizer, data, eval_data, placement, objective, samples, callbacks
+    )
     hosts.require_same(setup.facts())
     if earlier:
         hosts.from_leader(lambda: check_same_run(earlier, record, options.out))
+    hosts.from_leader(lambda: check_skips(earlier, record, max(run.saved_steps(), default=0), options.out))
     return setup
+
+
+def _check_standings(options: TrainOptions, evaluates: bool) -> None:
+    following = {"checkpoint.best": options.checkpoint.best, "early_stop": options.early_stop.patience}
+    for name in filter(following.get, following):
+        if not evaluates:
+            raise UserError(f"{name} is set, but there is nothing to evaluate on. Pass --eval-data.")
+        if not (options.eval_every or options.callbacks):
+            raise UserError(f"{name} is set, but only the last step is evaluated. Pass --eval-every.")
 
 
 def _tuning(settled: OptionDefaults, source: ModelSource, resumed: RunRecord | None) -> Tuning:

@@ -27,6 +27,7 @@ from edtrainer.planning.compiling import peak_bytes
 from edtrainer.planning.speed import model_flops
 from edtrainer.runs.folder import RunFolder
 from edtrainer.runs.lifecycle import Run, open_run
+from edtrainer.runs.standing import EarlyStop
 from edtrainer.tracking.run import RunTracker, check_profile, last_records
 from edtrainer.tracking.units import size
 from edtrainer.training.reference_pass import reference_table
@@ -56,9 +57,11 @@ def run_training(options: TrainOptions, loader: Loader, started_at: float) -> Tr
             with hosts.together():
                 folder.check_visible(setup.record)
             training.train(load)
+            steps = run.saved_step
         train, held_out = run.final_records(steps)
     adapter = folder.adapter if setup.record.adapter_base else None
-    return TrainResult(folder.path, folder.model, steps, train.get("loss"), held_out.get("loss"), adapter)
+    losses = train.get("loss"), held_out.get("loss")
+    return TrainResult(folder.path, folder.model, steps, *losses, adapter, setup.record.exported_step)
 
 
 @dataclass
@@ -71,7 +74,8 @@ class Training:
 
     def is_finished(self) -> bool:
         record, folder = self.setup.record, self.run.folder
-        exported = record.exported_step == record.steps and (folder.model / "config.json").exists()
+        step = (self.setup.options.checkpoint.best and record.ended_step) or record.exported_step
+        exported = step == record.steps and (folder.model / "config.json").exists()
         if record.adapter_base and folder.saved_steps():
             exported &= (folder.adapter / ADAPTER_CONFIG).exists()
         return exported and self._has_evaluated(record.steps, last_records(folder.path))
@@ -122,12 +126,22 @@ class Training:
                     evaluate=partial(self._evaluate, tracker) if setup.eval_data or setup.samples else None,
                     has_evaluated=self._has_evaluated,
                     export=self._export,
+                    skipped=options.skipped,
+                    callbacks=setup.callbacks,
+                    early_stop=self._early_stop(),
                 )
+
+    def _early_stop(self) -> EarlyStop | None:
+        early, best = self.setup.options.early_stop, self.setup.options.checkpoint.best
+        if early.patience is None:
+            return None
+        return EarlyStop(early.metric or best or "loss", early.patience, early.min_delta, self.run.hosts)
 
     def _export(self, state: TrainState) -> None:
         """Write the model and any adapter. Every host takes part in each read, and the leader writes."""
         record, run, config_files = self.setup.record, self.run.folder, self._config_files
         architecture, tuning = self.setup.source.architecture, self.setup.placement.decoder.tuning
+        record.exported_step, record.ended_step = int(state.step), self.run.saved_step
         stored = read_from_devices(self._frozen | state.params)
         adapter = read_adapter(architecture, tuning.lora, stored) if tuning.lora else {}
         read = read_merged(architecture.config, tuning, stored)
@@ -142,7 +156,6 @@ class Training:
             files = adapter_files(architecture, tuning.lora, str(record.adapter_base), adapter, config_files)
             with replacing_files(run.adapter) as folder:
                 write_files(folder, files)
-        record.exported_step = record.steps
         run.write_record(record)
 
     def _arrays(self, load: Load | None) -> tuple[Params, Params]:

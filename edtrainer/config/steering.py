@@ -1,0 +1,100 @@
+"""Options that steer a run: what it keeps, when it ends, and what it leaves out."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
+
+from edtrainer.config.base import Options, option
+
+CALLBACK_IN_MEMORY = "<callback in memory>"  # What config.yaml says of one that was given as an object.
+
+
+def _read_metric(value: Any) -> Any:
+    return {"true": "loss", "false": None}.get(str(value).lower(), value)
+
+
+class CheckpointOptions(Options):
+    every: int = option(
+        500, "Steps between checkpoints; the last step is always saved.", ge=1, may_change=True
+    )
+    minutes: float = option(
+        15.0, "Also save this long after the last save; 0 turns that off.", ge=0, may_change=True
+    )
+    keep: int = option(2, "How many of the newest checkpoints to keep.", ge=1, may_change=True)
+    keep_every: int | None = option(
+        None, "Also save and keep every multiple of this step.", ge=1, may_change=True
+    )
+    best: Annotated[str | None, BeforeValidator(_read_metric)] = option(
+        None,
+        "Also keep the best step by this field of the `eval` line, such as `loss`, and export that one.",
+        may_change=True,
+    )
+
+    def is_milestone(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
+
+
+class EarlyStopOptions(Options):
+    patience: int | None = option(
+        None, "End the run after this many evaluations in a row that are no better.", ge=1, may_change=True
+    )
+    metric: str | None = option(
+        None, "A field of the `eval` line. Default: `checkpoint.best`, or `loss`.", may_change=True
+    )
+    min_delta: float = option(0.0, "A gain counts only if it is more than this.", ge=0, may_change=True)
+
+    @model_validator(mode="after")
+    def _has_patience(self) -> Self:
+        if self.patience is None and (self.metric or self.min_delta):
+            raise ValueError("early_stop has no effect without early_stop.patience. Add it, such as 3.")
+        return self
+
+
+def step_ranges(texts: Iterable[str]) -> list[range]:
+    """Read steps such as `41-45,80`."""
+    ranges = []
+    for part in re.findall(r"[^,;\s]+", re.sub(r"\s*[-\u2013]\s*", "-", ",".join(texts))):
+        found = re.fullmatch(r"([1-9][0-9]{0,9})(?:-([0-9]{1,10}))?", part)
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise ValueError("Give steps and ranges of steps, as in 41-45,80; steps count from 1")
+        ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return ranges
+
+
+def _read_steps(value: Any) -> list[str] | None:
+    if value is None:
+        return None
+    if isinstance(value, range) and value.step == 1:
+        value = f"{value.start}-{value.stop - 1}"
+    parts = value if isinstance(value, list | tuple | range) else [value]
+    ranges = step_ranges(map(str, parts))
+    return [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in ranges] or None
+
+
+def _read_callbacks(value: Any) -> list[Any] | None:
+    return None if value is None else list(value) if type(value) in (list, tuple) else [value]
+
+
+def _write_callbacks(callbacks: list[Any] | None) -> list[str] | None:
+    return callbacks and [each if isinstance(each, str) else CALLBACK_IN_MEMORY for each in callbacks]
+
+
+Steps = Annotated[list[str] | None, BeforeValidator(_read_steps)]
+Callbacks = Annotated[list[Any] | None, PlainValidator(_read_callbacks), PlainSerializer(_write_callbacks)]
+
+
+class SteeringOptions(Options):
+    skip_steps: Steps = option(
+        None, "Leave out these steps' batches, as in 41-45,80. Later steps keep theirs.", may_change=True
+    )
+    callbacks: Callbacks = option(
+        None, "Your own objects with `on_step` or `on_eval`, each as `file.py:name`.", may_change=True
+    )
+    checkpoint: CheckpointOptions = CheckpointOptions()
+    early_stop: EarlyStopOptions = EarlyStopOptions()
+
+    @property
+    def skipped(self) -> list[range]:
+        return step_ranges(self.skip_steps or ())

@@ -1,0 +1,107 @@
+"""Follow a metric over a run's evaluations, to keep the best checkpoint and to stop early.
+
+Nothing is stored for this: a resume reads the `eval` lines of metrics.jsonl again.
+"""
+
+import math
+import re
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+from edtrainer.engine.reporter import Record
+from edtrainer.engine.steering import Control
+from edtrainer.io.errors import UserError
+from edtrainer.sharding.hosts import Hosts
+
+_BETTER_WHEN_LOWER = re.compile(r"(?<![a-z])(loss|perplexity|bits_per_byte|error|mse|mae|kl)(?![a-z])")
+_NO_METRICS = ("step", "time", "data")
+
+
+class Standing:
+    """A callback. `metric` is a field of the `eval` line, perhaps after `min:` or `max:`."""
+
+    def __init__(self, option: str, metric: str, hosts: Hosts, min_delta: float = 0.0) -> None:
+        self._option, self._hosts, self._min_delta = option, hosts, min_delta
+        self.name = re.sub("^(min|max):", "", metric)
+        is_lower = metric.startswith("min:") if self.name != metric else _BETTER_WHEN_LOWER.search(metric)
+        self.better = "lower" if is_lower else "higher"
+        self._values: dict[int, float | None] = {}
+        self._data: Any = None
+
+    def recall(self, records: Iterable[Record], steps: Container[int]) -> None:
+        """Take up the evaluations of these steps. Only the leader's `records` are read."""
+        entries = (self._entry(record) for record in records if record.get("step") in steps)
+        for entry in self._hosts.from_leader(lambda: list(entries)):
+            self._add(*entry)
+
+    def best(self) -> tuple[int | None, int]:
+        """Return the best step, and how many evaluations have come since."""
+        sign, best, lowest, since = 1 if self.better == "lower" else -1, None, math.inf, 0
+        for step, value in self._values.items():
+            since += 1
+            if value is not None and sign * value < lowest - self._min_delta:
+                best, lowest, since = step, sign * value, 0
+        return best, since
+
+    def describe(self) -> str:
+        step, _ = self.best()
+        if step is None:
+            return f"{self.name} has never been finite"
+        return f"the best {self.name} ({self.better} is better) is {self._values[step]:.5g}, at step {step:,}"
+
+    def on_eval(self, record: Record, control: Control) -> None:
+        def entry() -> tuple:
+            if self.name not in (fields := _numbers(record)):
+                raise UserError(
+                    f"{self._option}: the eval line has no number named {self.name}. "
+                    f"Choose from {', '.join(fields)}; the run then resumes."
+                )
+            return self._entry(record)
+
+        self._add(*self._hosts.from_leader(entry))
+
+    def _entry(self, record: Record) -> tuple[int, Any, float | None]:
+        value = _numbers(record).get(self.name)
+        return (
+            record["step"],
+            record.get("data"),
+            None if value is None or not math.isfinite(value) else value,
+        )
+
+    def _add(self, step: int, data: Any, value: float | None) -> None:
+        if data != self._data:  # Values on other evaluation data do not compare.
+            self._values, self._data = {}, data
+        self._values[step] = value
+
+
+class BestCheckpoint(Standing):
+    def on_eval(self, record: Record, control: Control) -> None:
+        super().on_eval(record, control)
+        if self.best()[0] == record["step"]:
+            control.save()
+
+
+class EarlyStop(Standing):
+    def __init__(self, metric: str, patience: int, min_delta: float, hosts: Hosts) -> None:
+        super().__init__("early_stop.metric", metric, hosts, min_delta)
+        self._patience = patience
+
+    @property
+    def is_due(self) -> bool:
+        return self.best()[1] >= self._patience
+
+    def on_eval(self, record: Record, control: Control) -> None:
+        super().on_eval(record, control)
+        if self.is_due:
+            control.stop()
+
+
+def _numbers(record: Mapping[str, Any], prefix: str = "") -> dict[str, float | None]:
+    """The numeric fields, with nested ones under dotted names. None was a number that is not finite."""
+    found: dict[str, float | None] = {}
+    for name, value in record.items():
+        if isinstance(value, Mapping):
+            found |= _numbers(value, f"{prefix}{name}.")
+        elif (value is None or isinstance(value, int | float)) and prefix + name not in _NO_METRICS:
+            found[prefix + name] = value
+    return found
