@@ -54,6 +54,8 @@ def _kernel_checks(chip: Chip) -> Iterator[Check]:
         "packed": plain,
         "window": plain._replace(head_dim=64, window=plain.seq_len // 5),
         "soft cap": plain._replace(group=2, head_dim=256, softcap=50.0),
+        "sinks": plain._replace(group=8, head_dim=64, window=128, sinks=True),
+        "latent": plain._replace(group=1, head_dim=192, value_dim=128),
     }
     for label, case in cases.items():
         # The last is the portable one, which an accelerator needs only if the others fail.

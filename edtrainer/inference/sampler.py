@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from edtrainer.inference.sampling import Sampling, pick
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.kv_cache import advance, empty_cache
+from edtrainer.models.layers.cached_attention import longest_step
 from edtrainer.models.weights import Params
 from edtrainer.sharding.mesh import platform_of
 from edtrainer.sharding.rules import compute_spec
@@ -20,8 +21,8 @@ _LEAST_CHUNK = 16
 
 
 def prefill_chunk(longest: int, platform: str) -> int:
-    """Return how many tokens of each prompt are prefilled at a time. A CPU gains nothing from more."""
-    return min(max(1 << (longest - 1).bit_length(), _LEAST_CHUNK), 64 if platform == "cpu" else 512)
+    """Return how many tokens of each prompt are prefilled at a time."""
+    return min(max(1 << (longest - 1).bit_length(), _LEAST_CHUNK), longest_step(platform))
 
 
 def slots_needed(longest: int, new_tokens: int, platform: str) -> int:

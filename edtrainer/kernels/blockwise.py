@@ -12,6 +12,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from edtrainer.kernels.sinks import for_each_token, sink_gradient, with_sinks
 from edtrainer.kernels.softcap import capped, through_cap
 
 BLOCK = 128
@@ -29,26 +30,30 @@ _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 def blockwise_attention(
     query: Float[Array, "batch seq heads head_dim"],
     key: Float[Array, "batch seq kv_heads head_dim"],
-    value: Float[Array, "batch seq kv_heads head_dim"],
+    value: Float[Array, "batch seq kv_heads value_dim"],
     segments: Int[Array, "batch seq"],
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     block: int = BLOCK,
-) -> Float[Array, "batch seq heads head_dim"]:
-    rows, length, heads, size = query.shape
+) -> Float[Array, "batch seq heads value_dim"]:
+    rows, length, heads, _ = query.shape
     kv_heads, tokens, block = key.shape[2], rows * length, min(block, length)
     padding = -tokens % block
 
     def to_blocks(array: Array) -> Array:
+        size = array.shape[-1]
         array = jnp.pad(array.reshape(tokens, -1), ((0, padding), (0, 0)))
         array = array.reshape(-1, block, kv_heads, array.shape[1] // (kv_heads * size), size)
         return array.transpose(0, 2, 3, 1, 4).reshape(len(array), kv_heads, -1, size)
 
     first = first_visible(segments, window) + length * jnp.arange(rows)[:, None]
     first = jnp.concatenate([first.ravel(), jnp.arange(tokens, tokens + padding)]).reshape(-1, block)
-    out = _attend(to_blocks(query), to_blocks(key), to_blocks(value), first, softcap)
-    out = out.reshape(-1, heads, block, size).swapaxes(1, 2)
-    return out.reshape(-1, heads, size)[:tokens].reshape(query.shape)
+    if (sinks := for_each_token(sinks, query)) is not None:
+        sinks = to_blocks(sinks[..., None])[..., 0]
+    out = _attend(to_blocks(query), to_blocks(key), to_blocks(value), first, sinks, softcap)
+    out = out.reshape(len(out), heads, block, -1).swapaxes(1, 2)
+    return out.reshape(tokens + padding, -1)[:tokens].reshape(rows, length, heads, -1)
 
 
 def first_visible(segments: Int[Array, "batch seq"], window: int | None) -> Int[Array, "batch seq"]:
@@ -69,7 +74,7 @@ def _masked(scores: Array, first: Array, query_block: Array, key_block: Array) -
 
 
 def _forward(
-    queries: Queries, keys: Keys, values: Keys, firsts: Firsts, softcap: float | None
+    queries: Queries, keys: Keys, values: Keys, firsts: Firsts, sinks: Array | None, softcap: float | None
 ) -> tuple[Queries, tuple]:
     def one_block(inputs: tuple) -> tuple[Array, Array]:
         index, query, first = inputs
@@ -84,17 +89,17 @@ def _forward(
             return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((*query.shape[:2], 1), jnp.float32)
-        start = jnp.zeros(query.shape, jnp.float32), zeros + _HIDDEN, zeros
+        start = jnp.zeros((*query.shape[:2], values.shape[-1]), jnp.float32), zeros + _HIDDEN, zeros
         out, peak, total = lax.fori_loop(first[0] // len(first), index + 1, visit, start)
         return (out / total).astype(query.dtype), (peak + jnp.log(total))[..., 0]
 
     out, log_total = lax.map(one_block, (jnp.arange(len(queries)), queries, firsts))
-    out, log_total = checkpoint_name((out, log_total), RESIDUALS)
-    return out, (queries, keys, values, firsts, out, log_total)
+    out, log_total = checkpoint_name(with_sinks(out, log_total, sinks), RESIDUALS)
+    return out, (queries, keys, values, firsts, sinks, out, log_total)
 
 
-def _backward(softcap: float | None, residuals: tuple, d_outs: Queries) -> tuple[Queries, Keys, Keys, None]:
-    queries, keys, values, firsts, outs, log_totals = residuals
+def _backward(softcap: float | None, residuals: tuple, d_outs: Queries) -> tuple:
+    queries, keys, values, firsts, sinks, outs, log_totals = residuals
 
     def one_block(d_keys_values: tuple, inputs: tuple) -> tuple[tuple, Array]:
         index, query, first, out, log_total, d_out = inputs
@@ -117,19 +122,22 @@ def _backward(softcap: float | None, residuals: tuple, d_outs: Queries) -> tuple
         d_query, d_keys, d_values = lax.fori_loop(first[0] // len(first), index + 1, visit, start)
         return (d_keys, d_values), d_query.astype(query.dtype)
 
-    zeros = jnp.zeros(keys.shape, jnp.float32)
+    zeros = jnp.zeros(keys.shape, jnp.float32), jnp.zeros(values.shape, jnp.float32)
     inputs = jnp.arange(len(queries)), queries, firsts, outs, log_totals, d_outs
-    (d_keys, d_values), d_queries = lax.scan(one_block, (zeros, zeros), inputs)
-    return d_queries, d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
+    (d_keys, d_values), d_queries = lax.scan(one_block, zeros, inputs)
+    d_sinks = sink_gradient(outs, d_outs, log_totals, sinks)
+    return d_queries, d_keys.astype(keys.dtype), d_values.astype(values.dtype), None, d_sinks
 
 
 def _add_at(blocks: Array, index: Array, addend: Array) -> Array:
     return lax.dynamic_update_index_in_dim(blocks, blocks[index] + addend, index, 0)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(queries: Queries, keys: Keys, values: Keys, firsts: Firsts, softcap: float | None) -> Queries:
-    return _forward(queries, keys, values, firsts, softcap)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _attend(
+    queries: Queries, keys: Keys, values: Keys, firsts: Firsts, sinks: Array | None, softcap: float | None
+) -> Queries:
+    return _forward(queries, keys, values, firsts, sinks, softcap)[0]
 
 
 _attend.defvjp(_forward, _backward)

@@ -40,8 +40,8 @@ class Kernels:
 
 
 def choose_attention(asked: str, target: Target, cases: Sequence[AttentionCase]) -> tuple[str, Kernel]:
-    """Return the kernel's name and function. It must pass the case of each of the model's windows."""
-    names = attention_names(asked, target, cases[0])
+    """Return the kernel's name and function. It must pass the case of each kind of layer."""
+    names = attention_names(asked, target, *cases)
 
     def tried(name: str) -> Kernel:
         kernel = attention_kernel(name, cases[0].seq_len)
@@ -74,9 +74,9 @@ def try_matmul_dtype(kind: str, case: MatmulCase) -> None:
         raise UserError(f"matmul_dtype: {_failure(kind, 'matmul', error)}\nLeave it out.") from error
 
 
-def attention_names(asked: str, target: Target, case: AttentionCase) -> list[str]:
+def attention_names(asked: str, target: Target, *cases: AttentionCase) -> list[str]:
     """Fastest first."""
-    fused = [name for name in _PLATFORMS if not attention_problem(name, target, case)]
+    fused = [name for name in _PLATFORMS if not any(attention_problem(name, target, c) for c in cases)]
     # Only JAX 0.12's compiler can show, with no GPU, how much scratch it gives cuDNN.
     fused = [name for name in fused if name != "cudnn" or jax.__version_info__ >= (0, 12)]
     return [*fused, "blockwise"] if asked == "auto" else [asked]
@@ -90,15 +90,17 @@ def attention_problem(name: str, target: Target, case: AttentionCase) -> str | N
     # In the cases ruled out here, cuDNN's backward pass takes a whole row's scratch for each document.
     if name == "cudnn" and major not in (9, 10):
         return "needs a Hopper or a data-centre Blackwell GPU"
-    widest = 256 if major == 9 else 128
-    if name == "cudnn" and (case.head_dim % 16 or case.head_dim > widest):
-        return f"needs a head_dim that is a multiple of 16, up to {widest}, not {case.head_dim}"
+    widest, size = 256 if major == 9 else 128, max(case.head_dim, case.value_dim or 0)
+    if name == "cudnn" and (size % 16 or size > widest):
+        return f"needs a head_dim that is a multiple of 16, up to {widest}, not {size}"
     if name == "tokamax" and major != 9:
         return "needs a Hopper GPU"
+    if name == "tokamax" and size > widest:
+        return f"needs a head_dim of up to {widest}, not {size}"
     if name in ("cudnn", "tokamax") and case.dtype != "bfloat16":
         return "needs --dtype bfloat16"
-    if name == "cudnn" and case.softcap:
-        return "has no soft cap, which this model needs"
+    if name == "cudnn" and (case.softcap or case.sinks):
+        return f"has no {'soft cap' if case.softcap else 'attention sinks'}, which this model needs"
     if name == "tokamax" and not _has_tokamax():
         return "needs Python 3.12 or newer, with edtrainer's cuda12 or cuda13 extra"
     return None

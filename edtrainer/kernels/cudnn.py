@@ -32,19 +32,25 @@ def documents_per_round(seq_len: int) -> int:
 def cudnn_attention(
     query: Heads,
     key: Float[Array, "batch seq kv_heads head_dim"],
-    value: Float[Array, "batch seq kv_heads head_dim"],
+    value: Float[Array, "batch seq kv_heads value_dim"],
     segments: Int[Array, "batch seq"],
     window: int | None = None,
     softcap: float | None = None,
-) -> Heads:
-    if softcap is not None:
-        raise NotImplementedError("cuDNN's packed attention has no soft cap")
+    sinks: Float[Array, " heads"] | None = None,
+) -> Float[Array, "batch seq heads value_dim"]:
+    if softcap is not None or sinks is not None:
+        raise NotImplementedError("cuDNN's packed attention has no soft cap and no sinks")
     if query.size >= 2**31:
         raise NotImplementedError("cuDNN's offsets are 32-bit; lower micro_batch_size")
     # Padding counts as a document, since cuDNN leaves unwritten whatever is in none.
     is_first = (segments != jnp.roll(segments, 1, axis=1)).at[:, 0].set(True)
     documents = jnp.cumsum(is_first.ravel()).reshape(segments.shape) - 1
-    return _attend(query, key, value, documents, window)
+    # Packed keys and values share their offsets, and so their head size.
+    size, widest = value.shape[-1], max(key.shape[-1], value.shape[-1])
+    query, key, value = (
+        jnp.pad(heads, [(0, 0)] * 3 + [(0, widest - heads.shape[-1])]) for heads in (query, key, value)
+    )
+    return _attend(query, key, value, documents, window)[..., :size]
 
 
 class Round(NamedTuple):

@@ -17,6 +17,7 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
 from edtrainer.kernels.blockwise import RESIDUALS, first_visible
+from edtrainer.kernels.sinks import for_each_token, sink_gradient, with_sinks
 from edtrainer.kernels.softcap import capped, through_cap
 
 Ref = Any
@@ -42,8 +43,8 @@ _TILINGS = {
 }
 
 
-def _tilings(query: Array) -> tuple[Tiling, Tiling]:
-    head_bytes = pl.next_power_of_2(query.shape[-1]) * query.dtype.itemsize
+def _tilings(query: Array, value: Array) -> tuple[Tiling, Tiling]:
+    head_bytes = pl.next_power_of_2(max(query.shape[-1], value.shape[-1])) * query.dtype.itemsize
     # Exact float32 matmuls run outside the tensor cores, and need more registers.
     is_wide = query.dtype.itemsize == 4
     queries, keys = _TILINGS[min(max(head_bytes, 256 if is_wide else 128), 1024)]
@@ -53,19 +54,22 @@ def _tilings(query: Array) -> tuple[Tiling, Tiling]:
 def flash_attention(
     query: Float[Array, "batch seq heads head_dim"],
     key: Float[Array, "batch seq kv_heads head_dim"],
-    value: Float[Array, "batch seq kv_heads head_dim"],
+    value: Float[Array, "batch seq kv_heads value_dim"],
     segments: Int[Array, "batch seq"],
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     interpret: bool = False,
-) -> Float[Array, "batch seq heads head_dim"]:
-    _, length, _, size = query.shape
+) -> Float[Array, "batch seq heads value_dim"]:
+    _, length, _, size = value.shape
+    rows = (0, 0), (0, -length % _tilings(query, value)[0].outer)
+    first = first_visible(jnp.pad(segments, rows), window)
     # Triton's tiles are powers of two, of 16 at least.
-    block = _tilings(query)[0].outer
-    padding = (0, 0), (0, -length % block), (0, 0), (0, max(16, pl.next_power_of_2(size)) - size)
-    first = first_visible(jnp.pad(segments, padding[:2]), window)
-    padded = (jnp.pad(array, padding) for array in (query, key, value))
-    out = _attend(*padded, first, softcap, interpret)
+    query, key, value = (
+        jnp.pad(heads, (*rows, (0, 0), (0, max(16, pl.next_power_of_2(heads.shape[-1])) - heads.shape[-1])))
+        for heads in (query, key, value)
+    )
+    out = _attend(query, key, value, first, for_each_token(sinks, query), softcap, interpret)
     return out[:, :length, :, :size]
 
 
@@ -104,7 +108,7 @@ def _forward_kernel(*refs: Ref, softcap: float | None, tiling: Tiling) -> None:
 
     zeros = jnp.zeros(tiling.outer, jnp.float32)
     out, peak, total = _key_loop(
-        first_ref, tiling, visit, (jnp.zeros(query.shape, jnp.float32), zeros + _HIDDEN, zeros)
+        first_ref, tiling, visit, (jnp.zeros(out_ref.shape, jnp.float32), zeros + _HIDDEN, zeros)
     )
     out_ref[...] = (out / total[:, None]).astype(out_ref.dtype)
     log_ref[...] = peak + jnp.log(total) * _LOG2_E
@@ -146,8 +150,8 @@ def _key_gradient_kernel(*refs: Ref, softcap: float | None, tiling: Tiling) -> N
     def visit_head(head: Array, carry: tuple) -> tuple:
         return lax.fori_loop(start, end, partial(visit, head), carry)
 
-    zeros = jnp.zeros(key.shape, jnp.float32)
-    d_key, d_value = lax.fori_loop(0, q_ref.shape[1], visit_head, (zeros, zeros))
+    zeros = jnp.zeros(key.shape, jnp.float32), jnp.zeros(value.shape, jnp.float32)
+    d_key, d_value = lax.fori_loop(0, q_ref.shape[1], visit_head, zeros)
     d_key_ref[...], d_value_ref[...] = d_key.astype(d_key_ref.dtype), d_value.astype(d_value_ref.dtype)
 
 
@@ -166,17 +170,28 @@ def _call(
     )
 
 
-def _query_specs(query: Array, key: Array, tiling: Tiling) -> tuple[pl.BlockSpec, ...]:
-    """A block of one head, the whole of its key head, a block of per-token and of per-head values."""
-    (_, length, heads, size), kv_heads = query.shape, key.shape[2]
-    return (
-        pl.BlockSpec((None, tiling.outer, None, size), lambda block, head, row: (row, block, head, 0)),
-        pl.BlockSpec(
-            (None, length, None, size), lambda _, head, row: (row, 0, lax.div(head, heads // kv_heads), 0)
-        ),
+def _block(heads: Array, tiling: Tiling) -> pl.BlockSpec:
+    """A block of one head."""
+    shape = None, tiling.outer, None, heads.shape[-1]
+    return pl.BlockSpec(shape, lambda block, head, row: (row, block, head, 0))
+
+
+def _query_specs(query: Array, key: Array, value: Array, tiling: Tiling) -> list[pl.BlockSpec]:
+    """A block of queries, the whole of their key and value head, and each query's first visible key."""
+    length, group = query.shape[1], query.shape[2] // key.shape[2]
+    whole = [
+        pl.BlockSpec((None, length, None, size), lambda _, head, row: (row, 0, lax.div(head, group), 0))
+        for size in (key.shape[-1], value.shape[-1])
+    ]
+    return [
+        _block(query, tiling),
+        *whole,
         pl.BlockSpec((None, tiling.outer), lambda block, _, row: (row, block)),
-        pl.BlockSpec((None, None, tiling.outer), lambda block, head, row: (row, head, block)),
-    )
+    ]
+
+
+def _per_head(tiling: Tiling) -> pl.BlockSpec:
+    return pl.BlockSpec((None, None, tiling.outer), lambda block, head, row: (row, head, block))
 
 
 def _like(array: Array) -> jax.ShapeDtypeStruct:
@@ -184,60 +199,79 @@ def _like(array: Array) -> jax.ShapeDtypeStruct:
 
 
 def _forward(
-    query: Array, key: Array, value: Array, first: Array, softcap: float | None, interpret: bool
+    query: Array,
+    key: Array,
+    value: Array,
+    first: Array,
+    sinks: Array | None,
+    softcap: float | None,
+    interpret: bool,
 ) -> tuple:
-    (rows, length, heads, _), tiling = query.shape, _tilings(query)[0]
-    block, whole, per_token, per_head = _query_specs(query, key, tiling)
+    (rows, length, heads, _), tiling = query.shape, _tilings(query, value)[0]
     out, log_total = _call(
         _forward_kernel,
         *(query, softcap, tiling, interpret),
-        in_specs=[block, whole, whole, per_token],
-        out_specs=[block, per_head],
-        out_shape=[_like(query), jax.ShapeDtypeStruct((rows, heads, length), jnp.float32)],
+        in_specs=_query_specs(query, key, value, tiling),
+        out_specs=[_block(value, tiling), _per_head(tiling)],
+        out_shape=[
+            jax.ShapeDtypeStruct((rows, length, heads, value.shape[-1]), query.dtype),
+            jax.ShapeDtypeStruct((rows, heads, length), jnp.float32),
+        ],
     )(query, key, value, first)
+    if sinks is not None:
+        out, natural = with_sinks(out, log_total.mT / _LOG2_E, sinks)
+        log_total = natural.mT * _LOG2_E
     out, log_total = checkpoint_name((out, log_total), RESIDUALS)
-    return out, (query, key, value, first, out, log_total)
+    return out, (query, key, value, first, sinks, out, log_total)
 
 
 def _backward(softcap: float | None, interpret: bool, residuals: tuple, d_out: Array) -> tuple:
-    query, key, value, first, out, log_total = residuals
-    (_, length, heads, size), kv_heads = query.shape, key.shape[2]
-    tiling, key_tiling = _tilings(query)
+    query, key, value, first, sinks, out, log_total = residuals
+    length, group = query.shape[1], query.shape[2] // key.shape[2]
+    tiling, key_tiling = _tilings(query, value)
     mean = jnp.sum(out.astype(jnp.float32) * d_out, -1).swapaxes(1, 2)
     inputs = query, key, value, first, d_out, log_total, mean
-    block, whole, per_token, per_head = _query_specs(query, key, tiling)
     d_query = _call(
         _query_gradient_kernel,
         *(query, softcap, tiling, interpret),
-        in_specs=[block, whole, whole, per_token, block, per_head, per_head],
-        out_specs=block,
+        in_specs=[*_query_specs(query, key, value, tiling), _block(out, tiling), *[_per_head(tiling)] * 2],
+        out_specs=_block(query, tiling),
         out_shape=_like(query),
     )(*inputs)
 
     # For each block of keys, the first block of queries that lies wholly beyond its reach.
     key_ends = jnp.arange(key_tiling.outer, length + 1, key_tiling.outer)
     ends = jnp.sum(first[:, None, :: key_tiling.inner] < key_ends[:, None], -1, dtype=jnp.int32)
-    block = _query_specs(query, key, key_tiling)[0]
-    group = pl.BlockSpec((None, length, heads // kv_heads, size), lambda _, head, row: (row, 0, head, 0))
-    per_group = pl.BlockSpec((None, heads // kv_heads, length), lambda _, head, row: (row, head, 0))
+    blocks = [_block(key, key_tiling), _block(value, key_tiling)]
+    queries, d_outs = (
+        pl.BlockSpec((None, length, group, heads.shape[-1]), lambda _, head, row: (row, 0, head, 0))
+        for heads in (query, out)
+    )
+    per_group = pl.BlockSpec((None, group, length), lambda _, head, row: (row, head, 0))
     all_first, all_ends = (
         pl.BlockSpec((None, n), lambda _, __, row: (row, 0)) for n in (length, len(key_ends))
     )
     d_key, d_value = _call(
         _key_gradient_kernel,
         *(key, softcap, key_tiling, interpret),
-        in_specs=[group, block, block, all_first, group, per_group, per_group, all_ends],
-        out_specs=[block, block],
+        in_specs=[queries, *blocks, all_first, d_outs, per_group, per_group, all_ends],
+        out_specs=blocks,
         out_shape=[_like(key), _like(value)],
     )(*inputs, ends)
-    return d_query, d_key, d_value, None
+    return d_query, d_key, d_value, None, sink_gradient(out, d_out, log_total.mT / _LOG2_E, sinks)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def _attend(
-    query: Array, key: Array, value: Array, first: Array, softcap: float | None, interpret: bool
+    query: Array,
+    key: Array,
+    value: Array,
+    first: Array,
+    sinks: Array | None,
+    softcap: float | None,
+    interpret: bool,
 ) -> Array:
-    return _forward(query, key, value, first, softcap, interpret)[0]
+    return _forward(query, key, value, first, sinks, softcap, interpret)[0]
 
 
 _attend.defvjp(_forward, _backward)

@@ -15,6 +15,7 @@ from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu import Config, PallasMosaicGp
 
 from edtrainer.kernels.blockwise import RESIDUALS, first_visible
 from edtrainer.kernels.grouped import GroupedKernel, pad_rows
+from edtrainer.kernels.sinks import for_each_token, sink_gradient, with_sinks
 
 _ATTENTION = PallasMosaicGpuFlashAttention()
 # The tiles that tokamax's own tuning on an H100 found best for large mixtures.
@@ -26,15 +27,17 @@ _RAGGED_DOT = PallasMosaicGpuRaggedDot(
 def tokamax_attention(
     query: Float[Array, "batch seq heads head_dim"],
     key: Float[Array, "batch seq kv_heads head_dim"],
-    value: Float[Array, "batch seq kv_heads head_dim"],
+    value: Float[Array, "batch seq kv_heads value_dim"],
     segments: Int[Array, "batch seq"],
     window: int | None = None,
     softcap: float | None = None,
-) -> Float[Array, "batch seq heads head_dim"]:
+    sinks: Float[Array, " heads"] | None = None,
+) -> Float[Array, "batch seq heads value_dim"]:
     # Its kernels read the first visible keys in whole blocks.
     padding = (0, 0), (0, -segments.shape[1] % 128), (0, 0), (0, 0)
     first = first_visible(jnp.pad(segments, padding[:2]), window)
-    out = _attend(*(jnp.pad(array, padding) for array in (query, key, value)), first, softcap)
+    query, key, value = (jnp.pad(array, padding) for array in (query, key, value))
+    out = _attend(query, key, value, first, for_each_token(sinks, query), softcap)
     return out[:, : segments.shape[1]]
 
 
@@ -43,23 +46,30 @@ def _arguments(query: Array, key: Array, value: Array, first: Array, softcap: fl
     return _ATTENTION.bind(query, key, value, mask=mask, logits_scale=1.0, logits_soft_cap=softcap).kwargs
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(query: Array, key: Array, value: Array, first: Array, softcap: float | None) -> Array:
-    return _forward(query, key, value, first, softcap)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _attend(
+    query: Array, key: Array, value: Array, first: Array, sinks: Array | None, softcap: float | None
+) -> Array:
+    return _forward(query, key, value, first, sinks, softcap)[0]
 
 
-def _forward(query: Array, key: Array, value: Array, first: Array, softcap: float | None) -> tuple:
+def _forward(
+    query: Array, key: Array, value: Array, first: Array, sinks: Array | None, softcap: float | None
+) -> tuple:
     """tokamax's own gradient would hide its residuals from remat, which would then run the kernel twice."""
     arguments = _arguments(query, key, value, first, softcap) | {"return_residuals": True}
-    out, statistics = checkpoint_name(_ATTENTION(query, key, value, **arguments), RESIDUALS)
-    return out, (query, key, value, first, out, statistics)
+    out, (peak, total) = _ATTENTION(query, key, value, **arguments)
+    out, log_total = checkpoint_name(with_sinks(out, (peak + jnp.log(total)).mT, sinks), RESIDUALS)
+    return out, (query, key, value, first, sinks, out, log_total)
 
 
 def _backward(softcap: float | None, residuals: tuple, d_out: Array) -> tuple:
-    query, key, value, first, out, statistics = residuals
+    query, key, value, first, sinks, out, log_total = residuals
     arguments = _arguments(query, key, value, first, softcap)
+    # Its kernels take each softmax as a peak, and a sum relative to that.
+    statistics = log_total.mT, jnp.ones_like(log_total.mT)
     gradients = _ATTENTION.vjp(statistics, out, d_out, query, key, value, **arguments)
-    return gradients["q"], gradients["k"], gradients["v"], None
+    return gradients["q"], gradients["k"], gradients["v"], None, sink_gradient(out, d_out, log_total, sinks)
 
 
 _attend.defvjp(_forward, _backward)

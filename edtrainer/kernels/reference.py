@@ -12,11 +12,12 @@ from edtrainer.kernels.softcap import capped
 def reference_attention(
     query: Float[Array, "batch seq heads head_dim"],
     key: Float[Array, "batch seq kv_heads head_dim"],
-    value: Float[Array, "batch seq kv_heads head_dim"],
+    value: Float[Array, "batch seq kv_heads value_dim"],
     segments: Int[Array, "batch seq"],
     window: int | None = None,
     softcap: float | None = None,
-) -> Float[Array, "batch seq heads head_dim"]:
+    sinks: Float[Array, " heads"] | None = None,
+) -> Float[Array, "batch seq heads value_dim"]:
     """Causal attention within each segment. Queries come scaled; memory grows with length squared."""
     rows, length, _, size = query.shape
     grouped = query.reshape(rows, length, key.shape[2], -1, size)
@@ -25,8 +26,12 @@ def reference_attention(
     visible = (
         (segments[:, :, None] == segments[:, None, :]) & (distance >= 0) & (distance < (window or length))
     )
-    probabilities = jax.nn.softmax(jnp.where(visible[:, None, None], capped(scores, softcap), -jnp.inf))
-    return jnp.einsum("bkgqs,bskd->bqkgd", probabilities.astype(value.dtype), value).reshape(query.shape)
+    scores = jnp.where(visible[:, None, None], capped(scores, softcap), -jnp.inf)
+    if sinks is not None:
+        column = jnp.broadcast_to(sinks.reshape(key.shape[2], -1, 1, 1), (*scores.shape[:-1], 1))
+        scores = jnp.concatenate([scores, column], axis=-1)
+    probabilities = jax.nn.softmax(scores)[..., :length].astype(value.dtype)
+    return jnp.einsum("bkgqs,bskd->bqkgd", probabilities, value).reshape(*query.shape[:3], -1)
 
 
 def reference_token_losses(

@@ -5,6 +5,7 @@ time from the segments. Pallas can vmap over rows that share tables, but for row
 falls back to a loop that copies every operand. So such rows are laid end to end, as one long sequence.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -46,13 +47,14 @@ class _Layout(NamedTuple):
 def splash_attention(
     query: Float[Array, "batch seq heads head_dim"],
     key: Float[Array, "batch seq kv_heads head_dim"],
-    value: Float[Array, "batch seq kv_heads head_dim"],
+    value: Float[Array, "batch seq kv_heads value_dim"],
     segments: Int[Array, "batch seq"],
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     interpret: bool = False,
     tiled_for: int | None = None,
-) -> Float[Array, "batch seq heads head_dim"]:
+) -> Float[Array, "batch seq heads value_dim"]:
     """Causal attention within each segment. Queries come scaled, and padding sees only itself.
 
     `tiled_for` lets a short trial run the very tiles and kernels that rows of that length will get.
@@ -62,13 +64,14 @@ def splash_attention(
 
     def by_head(array: Array) -> Array:
         array = _pad_seq(array, layout.padded_seq)
-        return array.reshape(*layout.first.shape, -1, head_dim).swapaxes(1, 2)
+        return array.reshape(*layout.first.shape, *array.shape[2:]).swapaxes(1, 2)
 
     # A document's id is where it starts, which gives each padding token an id of its own.
     ids = first_visible(_pad_seq(segments, layout.padded_seq), None).reshape(layout.first.shape)
     kernel = _kernel(layout, window, softcap, interpret)
-    out = jax.vmap(kernel)(by_head(query), by_head(key), by_head(value), splash.SegmentIds(ids, ids))
-    return out.swapaxes(1, 2).reshape(batch, -1, heads, head_dim)[:, :seq]
+    inputs = by_head(query), by_head(key), by_head(value), splash.SegmentIds(ids, ids)
+    out = jax.vmap(partial(kernel, sinks=sinks))(*inputs)
+    return out.swapaxes(1, 2).reshape(batch, -1, heads, value.shape[-1])[:, :seq]
 
 
 def visited_blocks(
@@ -170,7 +173,7 @@ def _tables(start: Int[Array, " blocks"], end: Int[Array, " blocks"], steps: Arr
 
 def _block_sizes(seq: int, head_bytes: int) -> splash.BlockSizes:
     # Wider heads need smaller blocks, to stay within the kernel's share of on-chip memory.
-    sizes = (1024, 512, 256, _LANES) if head_bytes <= 256 else (512, 256, _LANES)
+    sizes = (1024, 512, 256, _LANES)[(head_bytes > 256) + (head_bytes > 512) :]
     # The largest block that costs little padding.
     block = next((size for size in sizes if -seq % size <= seq // 8), _LANES)
     fused = -(-seq // block) <= MAX_FUSED_BLOCKS

@@ -34,6 +34,8 @@ class AttentionCase(NamedTuple):
     dtype: str
     window: int | None = None
     softcap: float | None = None
+    sinks: bool = False
+    value_dim: int | None = None  # By default, `head_dim`.
 
 
 class MatmulCase(NamedTuple):
@@ -61,21 +63,20 @@ def attention_error(kernel: Kernel, case: AttentionCase) -> float:
     # A cap shows only where scores come near it.
     query_scale = (case.softcap or 1) * case.head_dim**-0.5
 
-    def fast(query: Array, key: Array, value: Array) -> Array:
-        return jnp.where(real, kernel(query, key, value, segments, window, case.softcap), 0)
+    def fast(query: Array, key: Array, value: Array, sinks: Array | None = None) -> Array:
+        return jnp.where(real, kernel(query, key, value, segments, window, case.softcap, sinks), 0)
 
-    def plain(*qkv: Array) -> Array:
+    def plain(query: Array, key: Array, value: Array, sinks: Array | None = None) -> Array:
         @jax.checkpoint
         def one_row(row: tuple) -> Array:
-            query, key, value, own = row
-            return reference_attention(query[None], key[None], value[None], own[None], window, case.softcap)[
-                0
-            ]
+            query, key, value, own = (array[None] for array in row)
+            return reference_attention(query, key, value, own, window, case.softcap, sinks)[0]
 
-        return jnp.where(real, lax.map(one_row, (*qkv, segments)), 0)
+        return jnp.where(real, lax.map(one_row, (query, key, value, segments)), 0)
 
-    shapes = [(*segments.shape, heads, case.head_dim) for heads in (2 * case.group, 2, 2)]
-    return _error(fast, plain, case.dtype, shapes, (query_scale, 1, 1))
+    sizes = (2 * case.group, case.head_dim), (2, case.head_dim), (2, case.value_dim or case.head_dim)
+    shapes = [(*segments.shape, *size) for size in sizes] + [(2 * case.group,)] * case.sinks
+    return _error(fast, plain, case.dtype, shapes, (query_scale, 1, 1, 2))
 
 
 def grouped_error(kernel: GroupedKernel, case: MatmulCase) -> float:

@@ -16,6 +16,7 @@ from edtrainer.kernels.choice import (
 )
 from edtrainer.kernels.experts import ROOM
 from edtrainer.kernels.trial import AttentionCase, MatmulCase
+from edtrainer.models.layers.attention import Attention
 from edtrainer.planning.chips import Chip
 from edtrainer.planning.workload import Layout, Workload
 
@@ -38,7 +39,7 @@ def choose_kernels(work: Workload, layout: Layout, chip: Chip, present: bool = T
 def expected_attention(work: Workload, chip: Chip) -> str:
     """The kernel that will run, unless it fails its trial."""
     target = Target(chip.platform, chip.capability)
-    return attention_names(work.attention, target, attention_cases(work)[0])[0]
+    return attention_names(work.attention, target, *attention_cases(work))[0]
 
 
 def expected_experts(work: Workload, mesh: Mapping[str, int], chip: Chip) -> str:
@@ -48,8 +49,9 @@ def expected_experts(work: Workload, mesh: Mapping[str, int], chip: Chip) -> str
 def check_kernels(work: Workload, chip: Chip) -> None:
     """Refuse what was asked for by name and the chip lacks. A CPU emulates both 8-bit types."""
     target = Target(chip.platform, chip.capability)
-    if problem := attention_problem(work.attention, target, attention_cases(work)[0]):
-        raise UserError(f"attention: {work.attention} {problem}. Use auto.")
+    for case in attention_cases(work):
+        if problem := attention_problem(work.attention, target, case):
+            raise UserError(f"attention: {work.attention} {problem}. Use auto.")
     if work.matmul_dtype and chip.platform != "cpu" and work.matmul_dtype not in chip.matmul_dtypes:
         fix = "".join(f"Pass --matmul-dtype {other}, or leave" for other in chip.matmul_dtypes) or "Leave"
         raise UserError(
@@ -58,11 +60,15 @@ def check_kernels(work: Workload, chip: Chip) -> None:
 
 
 def attention_cases(work: Workload) -> list[AttentionCase]:
-    """List the attention shapes to compile: each sliding window is a kernel of its own."""
+    """List the attention shapes to compile: each sliding window and head size is a kernel of its own."""
     config = work.config
-    sizes = work.seq_len, config.heads // config.kv_heads, config.head_size, work.dtype
-    windows = dict.fromkeys(kind.window for kind in config.attention)
-    return [AttentionCase(*sizes, window, config.attention_softcap) for window in windows]
+
+    def case(kind: Attention) -> AttentionCase:
+        kv_heads, head_size = kind.sizes(config)
+        settings = kind.window, config.attention_softcap, kind.sinks, kind.value_head_size(config)
+        return AttentionCase(work.seq_len, config.heads // kv_heads, head_size, work.dtype, *settings)
+
+    return list(dict.fromkeys(map(case, dict.fromkeys(config.attention))))
 
 
 def experts_case(work: Workload, mesh: Mapping[str, int], tokens: int) -> MatmulCase:

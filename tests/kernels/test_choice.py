@@ -19,12 +19,16 @@ def ignores_segments(query, key, value, segments, *rest):
     return reference_attention(query, key, value, jnp.ones_like(segments), *rest)
 
 
-def ignores_the_cap(query, key, value, segments, window, softcap):
-    return reference_attention(query, key, value, segments, window)
+def ignores_the_cap(query, key, value, segments, window, softcap, sinks):
+    return reference_attention(query, key, value, segments, window, None, sinks)
 
 
-def ignores_the_window(query, key, value, segments, window, softcap):
-    return blockwise_attention(query, key, value, segments, None, softcap)
+def ignores_the_sinks(query, key, value, segments, window, softcap, sinks):
+    return reference_attention(query, key, value, segments, window, softcap)
+
+
+def ignores_the_window(query, key, value, segments, window, *rest):
+    return blockwise_attention(query, key, value, segments, None, *rest)
 
 
 def wrong_backward(query, key, *rest):
@@ -52,6 +56,8 @@ def replace_kernels(monkeypatch, **kernels):
         (H100, {"softcap": None}, "cudnn tokamax flash"),
         (H100, {}, "tokamax flash"),
         (H100, {"softcap": None, "dtype": "float32"}, "flash"),
+        (H100, {"softcap": None, "sinks": True}, "tokamax flash"),
+        (H100, {"softcap": None, "head_dim": 512}, "flash"),
         (B200, {"softcap": None}, "cudnn flash"),
         (B200, {"softcap": None, "head_dim": 256}, "flash"),
         (A100, {"softcap": None}, "flash"),
@@ -72,6 +78,7 @@ def test_auto_prefers_the_maintained_kernels_that_suit(monkeypatch, target, chan
         (ignores_segments, "differs"),
         (ignores_the_cap, "differs"),
         (ignores_the_window, "differs"),
+        (ignores_the_sinks, "differs"),
         (wrong_backward, "differs"),
         (gives_nan, "nan"),
         (does_not_compile, "shared"),
@@ -79,7 +86,7 @@ def test_auto_prefers_the_maintained_kernels_that_suit(monkeypatch, target, chan
 )
 def test_a_faulty_kernel_falls_back_aloud_or_fails_when_asked_for(monkeypatch, capsys, kernel, reason):
     replace_kernels(monkeypatch, flash=kernel)
-    cases = [CASE, CASE._replace(window=8)]
+    cases = [CASE, CASE._replace(window=8, sinks=True)]
     assert choose_attention("auto", A100, cases) == ("blockwise", blockwise_attention)
     assert reason in capsys.readouterr().err
     with pytest.raises(UserError, match=reason):

@@ -36,7 +36,7 @@ def test_any_number_of_documents_gives_the_reference(monkeypatch, window):
     monkeypatch.setattr(cudnn, "_bind", by_contract)
     fast, plain = with_gradients(cudnn.cudnn_attention, window), with_gradients(reference_attention, window)
     for seed in range(30):
-        query, key, value, _, cotangent = inputs(seed, rows=3, length=24)
+        query, key, value, _, cotangent = inputs(seed, rows=3, length=24, value_size=window)
         random = np.random.default_rng(seed)
         # From one document a row to one a token, against 2 places a row, and then some padding.
         segments = 1 + np.cumsum(random.random((3, 24)) < [0, 0.05, 0.2, 1][seed % 4], axis=1)

@@ -7,7 +7,12 @@ import pytest
 from edtrainer.kernels.flash import flash_attention
 from edtrainer.kernels.reference import reference_attention
 from edtrainer.kernels.trial import TOLERANCE, AttentionCase, attention_error
-from tests.kernels.test_attention import assert_all_close, inputs, with_gradients
+from tests.kernels.test_attention import (
+    assert_all_close,
+    assert_takes_sinks_and_other_value_sizes,
+    inputs,
+    with_gradients,
+)
 
 interpreted = partial(flash_attention, interpret=True)
 
@@ -22,7 +27,11 @@ def test_flash_matches_the_reference(length, size, window, softcap):
         assert_all_close(fast(*case), plain(*case), tolerance=5e-5)
 
 
+def test_flash_takes_sinks_and_other_value_sizes():
+    assert_takes_sinks_and_other_value_sizes(interpreted, 70, length=150, size=24, value_size=12)
+
+
 @pytest.mark.parametrize(("head_dim", "window", "softcap"), [(16, None, 50.0), (128, 150, None)])
 def test_bfloat16_passes_the_trial_where_queries_and_keys_have_unlike_tiles(head_dim, window, softcap):
-    case = AttentionCase(300, 2, head_dim, "bfloat16", window, softcap)
+    case = AttentionCase(300, 2, head_dim, "bfloat16", window, softcap, sinks=bool(window))
     assert 0 < attention_error(interpreted, case) < TOLERANCE / 2

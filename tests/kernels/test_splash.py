@@ -13,7 +13,12 @@ from edtrainer.kernels.attention import attend
 from edtrainer.kernels.reference import reference_attention
 from edtrainer.kernels.splash import splash_attention, visited_blocks
 from tests.helpers import mesh_of
-from tests.kernels.test_attention import assert_all_close, inputs, with_gradients
+from tests.kernels.test_attention import (
+    assert_all_close,
+    assert_takes_sinks_and_other_value_sizes,
+    inputs,
+    with_gradients,
+)
 
 interpreted = partial(splash_attention, interpret=True)
 
@@ -60,6 +65,11 @@ def test_splash_matches_the_reference(batch, seq, kv_heads, window, softcap, til
         if seed == 2:
             segments[0] = 0
         assert_all_close(fast(*qkv, segments, cotangent), plain(*qkv, segments, cotangent), tolerance=5e-5)
+
+
+@pytest.mark.parametrize("length", [200, 600], ids=["one backward pass", "two"])
+def test_splash_takes_sinks_and_other_value_sizes(length):
+    assert_takes_sinks_and_other_value_sizes(interpreted, 130, length=length, size=24, value_size=16)
 
 
 def test_a_sharded_batch_too_large_to_lay_end_to_end_matches_the_reference(monkeypatch):

@@ -6,18 +6,18 @@ import pytest
 
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
-from edtrainer.models.kv_cache import advance, empty_cache
+from edtrainer.models.kv_cache import abstract_cache, advance, empty_cache
 from edtrainer.models.tuning.tuning import Lora, Tuning
 from edtrainer.models.weights import abstract_params
 from tests.helpers import TINY, architecture, mesh_of, noisy_params
 
 GEMMA = TINY | {"model_type": "gemma2", "head_dim": 8, "num_hidden_layers": 3, "sliding_window": 5}
 GEMMA |= {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4}
-GPT2 = {"model_type": "gpt2", "vocab_size": 264, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 160}
+GPT2 = {"model_type": "gpt2", "vocab_size": 264, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 520}
 MIXTRAL = TINY | {"model_type": "mixtral", "num_local_experts": 4}
-# The prompts end short of the cache's first block, and the tokens after them cross into the second.
-CHUNK, END, LENGTH = 40, 120, 140
-STARTS = np.array([0, 37, 85, 119], np.int32)
+# A window's ring of 256 slots wraps round within a chunk of the prompts, and again in the tokens after them.
+CHUNK, END, LENGTH = 40, 480, 520
+STARTS = np.array([0, 37, 285, 479], np.int32)
 
 
 def assert_cached_equals_uncached(plain, params, sharded, placed, tolerance=5e-5):
@@ -48,6 +48,15 @@ def test_cached_logits_equal_uncached_ones(settings, sizes):
     plain, sharded = Decoder(config, mesh_of()), Decoder(config, mesh_of(**sizes))
     params = [noisy_params(config, decoder.mesh) for decoder in (plain, sharded)]
     assert_cached_equals_uncached(plain, params[0], sharded, params[1])
+
+
+def test_a_sliding_window_keeps_no_more_than_itself_and_one_chunk():
+    decoder = Decoder(read_architecture(GEMMA | {"sliding_window": 400}, "").config, mesh_of())
+    cache = abstract_cache(decoder.config, decoder.mesh, "float32", 4, 2**20)
+    assert sorted((len(each), each.shape[3]) for each in cache.values()) == [(1, 2**20)] * 2 + [(2, 512)] * 2
+    with pytest.raises(ValueError, match="overwrite the window"):
+        params = abstract_params(decoder.config, decoder.mesh)
+        advance.trace(decoder, params, cache, np.zeros((4, 128), np.int32), 0, STARTS)
 
 
 @slow

@@ -9,31 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from edtrainer.kernels.attention import attend
-from edtrainer.kernels.matmul import einsum
-from edtrainer.kernels.softcap import capped
+from edtrainer.models.layers.cached_attention import Heads, attend_cached, describe_cache
 from edtrainer.models.layers.interface import Cursor, PerToken, TokenMixer, stable_repr
 from edtrainer.models.layers.linear import Hidden, Scope
 from edtrainer.models.layers.norms import normalise
 from edtrainer.models.layers.weight import Params, Weight
 from edtrainer.models.rope import Rope, rotate
 from edtrainer.sharding.mesh import platform_of
-from edtrainer.sharding.rules import compute_spec, on_each_device
 
 if TYPE_CHECKING:
     from edtrainer.models.config import DecoderConfig
 
-Heads = Float[Array, "batch seq heads head_dim"]
 Angles = tuple[Array, Array] | None
-
-# Decoding reads this many slots of the cache at a time.
-BLOCK = 128
-# A cache's length is a multiple of this. With only one block, XLA's CPU backend copies it in each layer.
-_BUCKET = 2 * BLOCK
-_MASKED = -1e30  # Finite, so that a block with no visible key gives no NaN.
 
 
 class Prepared(NamedTuple):
@@ -64,6 +54,8 @@ class Attention(TokenMixer):
     kv_heads: int | None = None
     # Begins the names of its weights. Layers of unlike sizes cannot share a stack.
     prefix: str = ""
+    # Each head has a learned score that joins its softmax, and has no value.
+    sinks: bool = False
 
     def __repr__(self) -> str:
         return stable_repr(self, always=2)
@@ -71,6 +63,9 @@ class Attention(TokenMixer):
     def sizes(self, config: "DecoderConfig") -> tuple[int, int]:
         """Return the count of key-value heads, and the head size."""
         return self.kv_heads or config.kv_heads, self.head_size or config.head_size
+
+    def value_head_size(self, config: "DecoderConfig") -> int:
+        return self.sizes(config)[1]
 
     def weights(self, config: "DecoderConfig") -> dict[str, Weight]:
         hidden, (kv_heads, head_size) = (config.width, "hidden"), self.sizes(config)
@@ -83,6 +78,8 @@ class Attention(TokenMixer):
         for name, size in ("query_norm", query), ("key_norm", key):
             if self.wide_norms or config.head_norms:
                 weights[name] = Weight.of("norm", (size, "heads") if self.wide_norms else (head_size, None))
+        if self.sinks:
+            weights["sinks"] = Weight.of("bias", (config.heads, "heads"))
         weights["output"] = Weight.of("matrix", hidden, (query, "heads"))
         return {self.prefix + name: weight for name, weight in weights.items()}
 
@@ -142,8 +139,8 @@ class Attention(TokenMixer):
         return query, gate
 
     def attend(self, scope: Scope, query: Heads, key: Heads, value: Heads, segments: PerToken) -> Heads:
-        softcap = scope.config.attention_softcap
-        return attend(scope.kernels.attention, scope.mesh, query, key, value, segments, self.window, softcap)
+        settings = self.window, scope.config.attention_softcap, self._sinks(scope)
+        return attend(scope.kernels.attention, scope.mesh, query, key, value, segments, *settings)
 
     def output(self, scope: Scope, mixed: Heads, gate: Heads | None) -> Hidden:
         if gate is not None:
@@ -153,29 +150,22 @@ class Attention(TokenMixer):
     def cache(
         self, config: "DecoderConfig", batch: int, slots: int, dtype: str, platform: str
     ) -> dict[str, Weight]:
-        # To write one bfloat16 slot, XLA's CPU backend would convert the whole stack to float32 and back.
-        dtype = "uint16" if dtype == "bfloat16" and platform == "cpu" else dtype
         kv_heads, head_size = self.sizes(config)
-        shape = batch, kv_heads, slots + -slots % _BUCKET, head_size
-        return dict.fromkeys(
-            (f"{self.prefix}keys", f"{self.prefix}values"),
-            Weight(shape, ("batch", "heads", None, None), "cache", dtype=dtype),
-        )
+        stack = describe_cache(batch, kv_heads, slots, head_size, self.window, dtype, platform)
+        return dict.fromkeys(self.cache_names, stack)
+
+    @property
+    def cache_names(self) -> tuple[str, str]:
+        """A window's stacks are shorter, so they have names of their own."""
+        end = f"_within_{self.window}" if self.window else ""
+        return f"{self.prefix}keys{end}", f"{self.prefix}values{end}"
 
     def step(
         self, scope: Scope, x: Hidden, prepared: Any, cache: Params, at: Cursor
     ) -> tuple[Hidden, Params]:
-        mesh, shape = scope.mesh, cache[f"{self.prefix}keys"].shape
-        kernel = partial(_attend_cached, scope.config.attention_softcap)
-        if mesh.size > 1:
-            stacks = compute_spec(("layers", "batch", "heads", None, None), shape, mesh.shape)
-            per_token, spec = PartitionSpec(stacks[1]), PartitionSpec(stacks[1], None, stacks[2])
-            in_specs = stacks, PartitionSpec(), PartitionSpec(), per_token, spec, spec, spec
-            kernel = on_each_device(kernel, mesh, in_specs, (spec, stacks))  # type: ignore[assignment]
-        # Padding sees only itself.
-        first = at.slot + jnp.arange(x.shape[1]) - jnp.clip(at.positions, 0, (self.window or shape[3]) - 1)
-        heads, gate = self.project(scope, x, prepared)
-        mixed, cache = kernel(cache, at.layer, at.slot, first, *heads)
+        (query, *heads), gate = self.project(scope, x, prepared)
+        new = dict(zip(self.cache_names, heads, strict=True))
+        mixed, cache = attend_cached(scope, cache, at, query, new, self.window, self._sinks(scope))
         return self.output(scope, mixed, gate), cache
 
     def tensor_parallel_sizes(self, config: "DecoderConfig") -> dict[str, int]:
@@ -185,13 +175,22 @@ class Attention(TokenMixer):
     def flops(self, config: "DecoderConfig", seq_len: int) -> float:
         # A token sees half of a row on average, or less through a window.
         window = min(self.window or seq_len, seq_len)
-        return 4 * config.heads * self.sizes(config)[1] * (window - window**2 / (2 * seq_len))
+        size = self.sizes(config)[1] + self.value_head_size(config)
+        return 2 * config.heads * size * (window - window**2 / (2 * seq_len))
 
     def kept(self, config: "DecoderConfig", platform: str | None = None) -> int:
         kv_heads, head_size = self.sizes(config)
+        return (config.heads * (1 + self.gated) + 2 * kv_heads) * head_size + self._kept_output(
+            config, platform
+        )
+
+    def _kept_output(self, config: "DecoderConfig", platform: str | None) -> int:
+        size = self.value_head_size(config)
         # A TPU pads each head of the kernel's output to whole lanes.
-        out_dim = head_size + (-head_size % 128 if platform == "tpu" else 0)
-        return (config.heads * (1 + self.gated) + 2 * kv_heads) * head_size + config.heads * out_dim
+        return config.heads * (size + (-size % 128 if platform == "tpu" else 0))
+
+    def _sinks(self, scope: Scope) -> Array | None:
+        return scope.weight(f"{self.prefix}sinks", "float32") if self.sinks else None
 
     def _rotated(self, scope: Scope, flat: Array, name: str, prepared: Prepared, scale: float = 1.0) -> Heads:
         shape = *flat.shape[:2], -1, self.sizes(scope.config)[1]
@@ -222,39 +221,3 @@ class _Alternating(Attention):
         window, windows = choose([each.window for each in self.of_layers])
         branches = [partial(replace(self, window=each).attend, scope) for each in windows]
         return self.output(scope, lax.switch(window, branches, *heads, segments), gate)
-
-
-def _attend_cached(
-    softcap: float | None, cache: Params, layer: Array, slot: Array, first: PerToken, *heads: Heads
-) -> tuple[Heads, Params]:
-    """Cache the new keys and values, and attend from each token's `first` slot up to its own."""
-    query, key, value = heads
-    batch, seq, kv_heads, head_dim = key.shape
-    cache = {
-        name: lax.dynamic_update_slice(
-            cache[name], new.swapaxes(1, 2)[None].view(cache[name].dtype), (layer, 0, 0, slot, 0)
-        )
-        for name, new in zip(sorted(cache), (key, value), strict=True)
-    }
-    grouped = query.reshape(batch, seq, kv_heads, -1, head_dim).transpose(0, 2, 3, 1, 4)
-    own = slot + jnp.arange(seq)[:, None]
-
-    def visit(block: Array, carry: tuple) -> tuple:
-        out, peak, total = carry
-        corner, shape = (layer, 0, 0, block * BLOCK, 0), (1, batch, kv_heads, BLOCK, head_dim)
-        keys, values = (
-            lax.dynamic_slice(stack, corner, shape)[0].view(key.dtype) for stack in cache.values()
-        )
-        slots = block * BLOCK + jnp.arange(BLOCK)
-        visible = (slots >= first[:, None, None, :, None]) & (slots <= own)
-        scores = jnp.where(visible, capped(einsum("bkgqd,bksd->bkgqs", grouped, keys), softcap), _MASKED)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        out = out * fade + einsum("bkgqs,bksd->bkgqd", weights.astype(values.dtype), values)
-        return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
-
-    zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
-    start = jnp.zeros(grouped.shape, jnp.float32), zeros + _MASKED, zeros
-    # Blocks that no token sees are not read.
-    out, _, total = lax.fori_loop(first.min() // BLOCK, (slot + seq - 1) // BLOCK + 1, visit, start)
-    return (out / total).astype(query.dtype).transpose(0, 3, 1, 2, 4).reshape(query.shape), cache
