@@ -40,7 +40,8 @@ def export(config: ConfigFile = None, **options: Any) -> ExportResult:
         if settings.adapter:
             write_files(folder, _adapter(weights, settings, beside))
         else:
-            write_model(folder, source.architecture, beside, weights.tensor, settings.dtype)
+            carried = weights.carried()
+            write_model(folder, source.architecture, beside, weights.tensor, settings.dtype, carried=carried)
     return ExportResult(out, int(source.checkpoint.name) if source.checkpoint else None)
 
 

@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 
 from edtrainer.engine.checkpoints import read_progress, restore_params
 from edtrainer.models.families import Architecture
-from edtrainer.models.hf.loading import Index, WeightSource
+from edtrainer.models.hf.export import load_carried
+from edtrainer.models.hf.loading import Index, Tensors, WeightSource
 from edtrainer.models.hf.merging import read_merged
 from edtrainer.models.tuning.tuning import Tuning, stands_for
 from edtrainer.models.weights import Params, Weight
@@ -42,6 +43,9 @@ class CheckpointWeights(WeightSource):
 
     def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
         return self._merged(name, index)[part]
+
+    def carried(self) -> Tensors:
+        return load_carried(self._run.base)
 
     def stored(self, name: str, index: Index) -> np.ndarray:
         """A tensor of one of the run's own arrays."""

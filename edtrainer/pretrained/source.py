@@ -21,6 +21,7 @@ from edtrainer.pretrained.config_files import GENERATION_FILE, config_files
 from edtrainer.runs.folder import find_in_run
 
 _TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model", "tekken.json"]
+_PROCESSOR_FILES = ["*processor_config.json", "chat_template.json"]
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class ModelSource:
             )
         home, checkpoint = find_in_run(path) or (None, None)
         files = str(home) if home else name
-        folder = locate(files, ["config.json", GENERATION_FILE, ADAPTER_CONFIG], "model")
+        folder = locate(files, ["config.json", GENERATION_FILE, ADAPTER_CONFIG, *_PROCESSOR_FILES], "model")
         if adapter and (folder / ADAPTER_CONFIG).exists():
             return cls._open_adapter(name, folder)
         path = folder / "config.json"
@@ -79,7 +80,9 @@ class ModelSource:
 
     def config_files(self, tokenizer: Tokenizer | None, chat: bool = False) -> dict[str, bytes]:
         """The files that go beside the weights in an export."""
-        return config_files(self.architecture.settings, self.generation_file, tokenizer, chat)
+        paths = [path for pattern in _PROCESSOR_FILES for path in sorted(self.folder.glob(pattern))]
+        processor = {path.name: path.read_bytes() for path in paths}
+        return processor | config_files(self.architecture.settings, self.generation_file, tokenizer, chat)
 
     def weights(self) -> WeightSource:
         """Fetches the weights and checks them, without reading them yet. An adapter is merged in."""

@@ -2,13 +2,14 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from edtrainer.engine.checkpoints import saved_steps
 from edtrainer.io.errors import UserError
-from edtrainer.io.files import children, output_folder, partial_path, replacing_files, write_files, write_text
+from edtrainer.io.files import children, output_folder, partial_path, replacing_files, write_text
 from edtrainer.models.settings import read_json
 from edtrainer.runs.lock import LOCK_FILE
 from edtrainer.tracking.run import has_steps
@@ -99,7 +100,7 @@ class RunFolder(Folder):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        # The model's config and tokenizer, so that a checkpoint needs nothing of the model it started from.
+        # The model's config, tokenizer and carried tensors, so that a checkpoint needs nothing else of it.
         self.base = path / "base"
         # In a checkpoint's format: the frozen weights, and the reference policy if there is one.
         self.start = path / "start" / "0"
@@ -115,7 +116,7 @@ class RunFolder(Folder):
         return record if has_begun else None
 
     def claim(
-        self, record: RunRecord, earlier: RunRecord | None, newest: int, base_files: dict[str, bytes]
+        self, record: RunRecord, earlier: RunRecord | None, newest: int, write_base: Callable[[Path], None]
     ) -> None:
         """Write the record to the locked folder. `earlier` and `newest` are what it held when checked."""
         if self.earlier_run() != earlier or max(self.saved_steps(), default=0) != newest:
@@ -124,7 +125,7 @@ class RunFolder(Folder):
         self.write_record(record)
         if not (earlier and (self.base / "config.json").exists()):
             with replacing_files(self.base, ["*"]) as folder:
-                write_files(folder, base_files)
+                write_base(folder)
 
     def check_visible(self, record: RunRecord) -> None:
         deadline = time.monotonic() + _VISIBLE_WITHIN_S

@@ -4,6 +4,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 
 import jax
 
@@ -18,7 +19,7 @@ from edtrainer.io.files import replacing_files, write_files
 from edtrainer.io.terminal import warn
 from edtrainer.loader.client import Loader, merge_cursors
 from edtrainer.models.hf.adapters import ADAPTER_CONFIG, adapter_files, read_adapter
-from edtrainer.models.hf.export import WEIGHT_FILES, plan_files, write_model
+from edtrainer.models.hf.export import WEIGHT_FILES, export_reads, load_carried, save_carried, write_model
 from edtrainer.models.hf.merging import read_from_devices, read_merged
 from edtrainer.models.tuning.selection_file import recorded_peak
 from edtrainer.models.weights import Params
@@ -93,7 +94,13 @@ class Training:
         return starting_arrays(self.setup.source, self.setup.placement.decoder, options.init, options.seed)
 
     def write_record(self) -> None:
-        self.run.folder.claim(self.setup.record, self.setup.earlier, self.run.saved_step, self._config_files)
+        self.run.folder.claim(self.setup.record, self.setup.earlier, self.run.saved_step, self._write_base)
+
+    def _write_base(self, folder: Path) -> None:
+        source = self.setup.source
+        if source.architecture.family.carried and self.setup.options.init != "random":
+            save_carried(folder, source.weights().carried())
+        write_files(folder, self._config_files)
 
     def train(self, load: Load | None) -> None:
         setup, run, options, placement = self.setup, self.run, self.setup.options, self.setup.placement
@@ -146,12 +153,11 @@ class Training:
         adapter = read_adapter(architecture, tuning.lora, stored) if tuning.lora else {}
         read = read_merged(architecture.config, tuning, stored)
         if not self.run.hosts.is_leader:
-            for sources in plan_files(architecture).values():
-                for source in sources.values():
-                    read(*source)
+            for source in export_reads(architecture):
+                read(*source)
             return
         with replacing_files(run.model, WEIGHT_FILES) as folder:
-            write_model(folder, architecture, config_files, read)
+            write_model(folder, architecture, config_files, read, carried=load_carried(run.base))
         if tuning.lora:
             files = adapter_files(architecture, tuning.lora, str(record.adapter_base), adapter, config_files)
             with replacing_files(run.adapter) as folder:

@@ -1,10 +1,23 @@
-"""A tiny model of each family, with settings that are not its defaults."""
+"""A tiny model of each type, with awkward sizes and with settings that are not its defaults.
 
-from tests.helpers import TINY
+An entry here gets every check in test_family_suite.py.
+"""
 
-SHARED = TINY | {"num_hidden_layers": 3, "rms_norm_eps": 1e-2, "pad_token_id": None, "eos_token_id": 1}
+SHARED = {
+    "vocab_size": 266,
+    "hidden_size": 36,
+    "intermediate_size": 52,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 192,
+    "rms_norm_eps": 1e-2,
+    "pad_token_id": None,
+    "eos_token_id": 1,
+}
 SHORT = {"original_max_position_embeddings": 16}
 FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "rope_theta": 200.0},
     "mistral": {"sliding_window": 5, "head_dim": 12, "rope_theta": 300.0, "tie_word_embeddings": True},
     "qwen2": {
         "use_sliding_window": True,
@@ -33,9 +46,10 @@ FAMILIES = {
         "tie_word_embeddings": False,
     },
     "phi3": {
+        "hidden_size": 48,
         "sliding_window": 7,
         "partial_rotary_factor": 0.75,
-        "original_max_position_embeddings": 32,
+        "original_max_position_embeddings": 144,
         "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 3.0], "long_factor": [2.0, 4.0, 8.0]},
     },
     "mixtral": {"num_local_experts": 4, "sliding_window": 9, "router_aux_loss_coef": 0.5},
@@ -53,29 +67,71 @@ FAMILIES = {
 FAMILIES = {name: SHARED | {"model_type": name} | settings for name, settings in FAMILIES.items()}
 FAMILIES["gpt2"] = {
     "model_type": "gpt2",
-    "vocab_size": 264,
-    "n_embd": 32,
-    "n_inner": 40,
+    "vocab_size": 266,
+    "n_embd": 36,
+    "n_inner": 44,
     "n_layer": 3,
-    "n_head": 4,
-    "n_positions": 64,
+    "n_head": 6,
+    "n_positions": 160,
     "layer_norm_epsilon": 1e-2,
     "bos_token_id": 1,
     "eos_token_id": 1,
 }
 
 
+def multimodal(model_type, text, **outer):
+    return {model_type: {"model_type": model_type, "text_config": SHARED | text, **outer}}
+
+
+TOWER = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 20, "depth": 1, "num_heads": 2, "patch_size": 2}
+QWEN_TOWER |= {"out_hidden_size": 36, "num_position_embeddings": 4}
+MROPE = {"rope_type": "default", "mrope_section": [2, 2, 2], "mrope_interleaved": True}
+FAMILIES |= multimodal(
+    "gemma3",
+    {"head_dim": 10, "sliding_window": 4, "sliding_window_pattern": 3, "final_logit_softcapping": 3.0},
+    vision_config=TOWER | {"image_size": 8, "patch_size": 4},
+    mm_tokens_per_image=4,
+)
+FAMILIES |= multimodal(
+    "qwen3_vl",
+    {"head_dim": 12, "rope_scaling": MROPE, "tie_word_embeddings": True},
+    vision_config=QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    tie_word_embeddings=True,
+)
+FAMILIES |= multimodal(
+    "qwen3_vl_moe",
+    {"head_dim": 12, "rope_scaling": MROPE, "rope_theta": 90.0, "router_aux_loss_coef": 0.5}
+    | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 10},
+    vision_config=QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    tie_word_embeddings=False,
+)
+
+# The mesh axes that a type refuses by name.
+REFUSED_AXES: dict[str, set[str]] = {}
+# transformers' other kernels take no such sizes.
+PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+def auto_class(settings):
+    import transformers
+
+    is_multimodal = "text_config" in settings
+    return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+
+
 def transformers_model(settings, folder):
-    """Saved in `folder`, with random norms and biases too."""
+    """Saved in `folder`, with no weight or stored buffer left at 0 or 1."""
     import copy
 
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(**copy.deepcopy(settings))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for parameter in model.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter)
+    model = auto_class(settings).from_config(config, **PLAIN).eval()
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor += 0.2 * torch.randn_like(tensor)
     model.save_pretrained(folder)
     return model

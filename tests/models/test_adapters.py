@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import write_files
 from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files, read_adapter
+from edtrainer.models.hf.naming import Naming
 from edtrainer.models.tuning.tuning import Lora, Tuning
 from edtrainer.pretrained.source import ModelSource
 from tests.helpers import architecture, write_weights
@@ -44,11 +45,9 @@ def test_a_peft_adapter_merges_as_peft_merges_it_and_is_written_back(tmp_path, f
     for adapter in "theirs", "ours":
         loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / adapter)
         expected = loaded.merge_and_unload().state_dict()
-        for tensor, (name, index) in model.tensors().items():
-            got = weights.tensor(name, index)
-            np.testing.assert_allclose(
-                got.T if model.is_transposed(name) else got, expected[tensor], atol=1e-5
-            )
+        naming = Naming.published(model)
+        for tensor in naming.sources:
+            np.testing.assert_allclose(naming.gather(tensor, weights.tensor), expected[tensor], atol=1e-5)
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import edtrainer
 from edtrainer.engine.step import make_eval_step
@@ -14,8 +13,6 @@ from edtrainer.io.errors import UserError
 from edtrainer.models import families
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
-from edtrainer.models.hf.export import write_model
-from edtrainer.models.hf.merging import read_from_devices
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.pretrained.source import ModelSource
 from tests.helpers import TINY, mesh_of, noisy_params, packed_batch, write_config
@@ -38,64 +35,18 @@ def logits_of(decoder, params, batch):
     return decoder.logits(params, hidden)
 
 
-def mean_loss(decoder, params, batch):
-    terms = LanguageModel().loss_fn(decoder)(params, {}, batch, None).losses
-    return sum(term.total / term.weight for term in terms.values())
-
-
-@pytest.mark.reference
-@pytest.mark.parametrize("name", FAMILIES)
-def test_logits_gradients_and_files_match_transformers(tmp_path, name):
-    import torch
-
-    model = transformers_model(FAMILIES[name], tmp_path / "theirs")
-    source, batch = (
-        ModelSource.open(str(tmp_path / "theirs")),
-        one_document(packed_batch(0, rows=1)["tokens"]),
-    )
-    architecture = source.architecture
-    # The settings as they were given, in transformers 4's spelling, and as transformers 5 saved them.
-    assert read_architecture(FAMILIES[name], "config.json").config == architecture.config
-    decoder = Decoder(architecture.config, mesh_of(), remat="selective")
-    params = source.weights().params(decoder.mesh)
-
-    @jax.jit
-    def run(params):
-        return logits_of(decoder, params, batch), jax.value_and_grad(mean_loss, 1)(decoder, params, batch)
-
-    logits, (loss, gradients) = run(params)
-    tokens = torch.tensor(batch["tokens"]).long()
-    theirs = model(
-        tokens, labels=tokens, **({"output_router_logits": True} if decoder.config.experts else {})
-    )
-    np.testing.assert_allclose(logits, theirs.logits.detach(), atol=1e-4)
-    np.testing.assert_allclose(loss, theirs.loss.item(), rtol=1e-5)
-
-    theirs.loss.backward()
-    for parameter in model.parameters():
-        parameter.data = parameter.grad
-    model.save_pretrained(tmp_path / "gradients")
-    expected = ModelSource.open(str(tmp_path / "gradients")).weights().params(decoder.mesh)
-    for weight, gradient in gradients.items():
-        np.testing.assert_allclose(gradient, expected[weight], atol=2e-5, rtol=1e-3, err_msg=weight)
-
-    (tmp_path / "ours").mkdir()
-    config = {"config.json": (tmp_path / "theirs/config.json").read_bytes()}
-    write_model(tmp_path / "ours", architecture, config, read_from_devices(params))
-    before, after = (load_file(tmp_path / side / "model.safetensors") for side in ("theirs", "ours"))
-    np.testing.assert_equal(after, before)
-    assert ModelSource.open(str(tmp_path / "ours")).architecture.config == architecture.config
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_loss_is_the_same_sharded_and_in_micro_batches(name):
-    config, batch = read_architecture(FAMILIES[name], "config.json").config, packed_batch(1)
+def test_the_balancing_loss_is_the_same_sharded_and_in_micro_batches():
+    config, batch = read_architecture(FAMILIES["qwen3_moe"], "config.json").config, packed_batch(1)
     outcomes = []
-    for mesh, parts in (mesh_of(), 1), (mesh_of(fsdp=2, tp=2, **{"ep" if config.experts else "sp": 2}), 2):
+    for mesh, parts in (mesh_of(), 1), (mesh_of(fsdp=2, tp=2, ep=2), 2):
         step = make_eval_step(LanguageModel().loss_fn(Decoder(config, mesh)), mesh, parts)
         outcomes.append(jax.tree.leaves(step(noisy_params(config, mesh), {}, batch)))
     np.testing.assert_allclose(*map(np.hstack, outcomes), rtol=1e-5)
+
+
+def test_every_type_has_a_tiny_model():
+    assert FAMILIES.keys() == families.FAMILIES.keys()
 
 
 @pytest.mark.reference
@@ -157,7 +108,7 @@ def test_what_a_family_does_not_implement_is_refused_by_name(name, change, named
         read_architecture(FAMILIES[name] | change, "config.json")
 
 
-@pytest.mark.parametrize(("name", "limit"), [("gpt2", 64), ("phi3", 32)])
+@pytest.mark.parametrize(("name", "limit"), [("gpt2", 160), ("phi3", 144)])
 def test_rows_longer_than_a_model_can_take_are_refused(tmp_path, name, limit):
     (write_config(tmp_path) / "config.json").write_text(json.dumps(FAMILIES[name]))
     source = ModelSource.open(str(tmp_path))

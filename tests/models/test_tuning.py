@@ -132,9 +132,9 @@ def test_no_backward_pass_runs_below_the_earliest_layer_that_trains():
 def test_units_and_targets_go_by_hugging_faces_names():
     gpt2 = read_architecture(FAMILIES["gpt2"], "config.json")
     assert [(name, unit.shape) for name, unit in units(gpt2).items()][2:5] == [
-        ("transformer.h.0.mlp.c_fc", (32, 40)),
-        ("transformer.h.0.mlp.c_proj", (40, 32)),
-        ("transformer.h.1.attn.c_attn", (32, 96)),
+        ("transformer.h.0.mlp.c_fc", (36, 44)),
+        ("transformer.h.0.mlp.c_proj", (44, 36)),
+        ("transformer.h.1.attn.c_attn", (36, 108)),
     ]
     assert find_targets(gpt2, ["c_proj"]) == ("output", "down")
     assert target_names(gpt2, ["qkv", "down"]) == ["c_attn", "mlp.c_proj"]

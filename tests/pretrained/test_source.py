@@ -9,6 +9,7 @@ import edtrainer
 from edtrainer.data.encode import Encoder
 from edtrainer.data.records import Record
 from edtrainer.data.tokenizer import load_tokenizer
+from edtrainer.models.hf.export import export_reads
 from edtrainer.pretrained.source import ModelSource
 from tests.helpers import write_config
 
@@ -22,7 +23,7 @@ def test_easydels_files_export_as_a_hugging_face_model(tmp_path, name):
     before, after = (ModelSource.open(str(path)) for path in (given, tmp_path / "out"))
     assert before.architecture.config == after.architecture.config and not after.easydel
     weights = before.weights(), after.weights()
-    for at in after.architecture.tensors().values():
+    for at in export_reads(after.architecture):
         np.testing.assert_array_equal(*(side.tensor(*at) for side in weights))
 
 

@@ -1,9 +1,11 @@
 """What a family is, and the readers that most families share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from edtrainer.models.config import Attention, DecoderConfig, Experts
+from edtrainer.models.families.names import Names
+from edtrainer.models.families.names import in_layers as in_layers
 from edtrainer.models.layers.mlp import ACTIVATIONS
 from edtrainer.models.rope import Rope, read_rope
 from edtrainer.models.settings import Settings
@@ -17,13 +19,13 @@ class Family:
     class_name: str
     read_config: Callable[[Settings], DecoderConfig]
     # From our weights' names to Hugging Face's modules, with `{}` for the layer and then for the expert.
-    modules: Mapping[str, str]
+    modules: Names
     # Whether the files hold the layers' matrices as (inputs, outputs).
     transposed: bool = False
-
-
-def in_layers(prefix: str = "model.layers", **modules: str) -> dict[str, str]:
-    return {ours: f"{prefix}.{{}}.{theirs}" for ours, theirs in modules.items()}
+    # Each way that files name the tensors, as changes to `modules`. Exports have the first.
+    file_names: tuple[Names, ...] = ({},)
+    # Patterns for the tensors that do not train and go to the export unchanged. `{}` is the count of layers.
+    carried: tuple[str, ...] = ()
 
 
 def read_sizes(
@@ -61,6 +63,13 @@ def read_sizes(
 
 def attention_biases(settings: Settings) -> tuple[str, ...]:
     return (*QKV, "output") if settings.switch("attention_bias", False) else ()
+
+
+def drop_mrope(settings: Settings) -> None:
+    """Read multimodal RoPE as the plain kind, which it is on text: a token's three positions are equal."""
+    for group in "rope_scaling", "rope_parameters":
+        kept = {name: value for name, value in settings.group(group).values.items() if "mrope" not in name}
+        settings.values = {**settings.values, group: kept}
 
 
 def windowed(config: DecoderConfig, window: int | None) -> tuple[Attention, ...]:

@@ -1,4 +1,4 @@
-"""Gemma 2, and the text models of Gemma 3."""
+"""Gemma 2, and Gemma 3 with and without vision."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 from edtrainer.models.config import Attention, DecoderConfig
 from edtrainer.models.families import family, llama
 from edtrainer.models.families.family import FULL, SLIDING, Family
+from edtrainer.models.families.multimodal import wrapping
 from edtrainer.models.rope import Rope, read_rope
 from edtrainer.models.settings import Settings
 
@@ -42,6 +43,12 @@ def read_gemma3(settings: Settings) -> DecoderConfig:
     return replace(config, head_norms=True)
 
 
+def _read_gemma3_inside(settings: Settings) -> DecoderConfig:
+    # The published configs leave these out, and the class with vision caps no logits.
+    settings.assume(vocab_size=262_208, num_attention_heads=8)
+    return replace(read_gemma3(settings), logit_softcap=None)
+
+
 def _read_shared(settings: Settings, config: DecoderConfig, local: Rope | None, period: int) -> DecoderConfig:
     """The last of each `period` layers has full attention."""
     slides = [(layer + 1) % period > 0 for layer in range(config.layers)]
@@ -72,4 +79,10 @@ def _read_rope_of(kind: str, settings: Settings, head_size: int, max_length: int
 
 
 GEMMA2 = Family("Gemma2ForCausalLM", read_gemma2, MODULES)
-GEMMA3 = Family("Gemma3ForCausalLM", read_gemma3, MODULES)
+GEMMA3_TEXT = Family("Gemma3ForCausalLM", read_gemma3, MODULES)
+GEMMA3 = wrapping(
+    "Gemma3ForConditionalGeneration",
+    {"gemma3_text": replace(GEMMA3_TEXT, read_config=_read_gemma3_inside)},
+    ("vision_tower", "multi_modal_projector"),
+    llava_names=True,
+)

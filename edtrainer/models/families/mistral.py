@@ -5,6 +5,7 @@ from dataclasses import replace
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.families.family import Family, in_layers, read_experts, read_sizes, windowed
 from edtrainer.models.families.llama import MODULES
+from edtrainer.models.families.names import fused_experts
 from edtrainer.models.settings import Settings
 
 
@@ -33,4 +34,5 @@ MIXTRAL = Family(
         experts_up="block_sparse_moe.experts.{}.w3",
         experts_down="block_sparse_moe.experts.{}.w2",
     ),
+    file_names=({}, fused_experts() | in_layers(router="mlp.gate")),
 )

@@ -1,4 +1,4 @@
-"""Qwen2 (and 2.5), Qwen3, and Qwen3's mixture of experts."""
+"""Qwen2 (and 2.5), and Qwen3 with its mixtures of experts and its vision models."""
 
 from dataclasses import replace
 
@@ -6,6 +6,8 @@ from edtrainer.models.config import DecoderConfig
 from edtrainer.models.families import family
 from edtrainer.models.families.family import Family
 from edtrainer.models.families.llama import MODULES
+from edtrainer.models.families.multimodal import wrapping
+from edtrainer.models.families.names import fused_experts, separate_experts
 from edtrainer.models.settings import Settings
 
 
@@ -46,6 +48,25 @@ def read_qwen3_moe(settings: Settings) -> DecoderConfig:
     return replace(config, biases=family.attention_biases(settings), head_norms=True, experts=experts)
 
 
+def _read_vl(settings: Settings) -> DecoderConfig:
+    _assume_vl(settings)
+    return read_qwen3(settings)
+
+
+def _read_vl_moe(settings: Settings) -> DecoderConfig:
+    _assume_vl(settings)
+    settings.assume(num_key_value_heads=16, num_experts=60, num_experts_per_tok=4, moe_intermediate_size=1408)
+    settings.assume(norm_topk_prob=True)
+    settings.choice("norm_topk_prob", [True])
+    return read_qwen3_moe(settings)
+
+
+def _assume_vl(settings: Settings) -> None:
+    settings.assume(rope_theta=5e5, max_position_embeddings=128_000)
+    settings.choice("use_sliding_window", [False], False)
+    family.drop_mrope(settings)
+
+
 def _read_with_window(settings: Settings) -> DecoderConfig:
     settings.assume(max_position_embeddings=32_768, sliding_window=4096)
     settings.choice("use_mrope", [False], False)
@@ -58,14 +79,14 @@ def _read_with_window(settings: Settings) -> DecoderConfig:
 
 QWEN2 = Family("Qwen2ForCausalLM", read_qwen2, MODULES)
 QWEN3 = Family("Qwen3ForCausalLM", read_qwen3, MODULES)
-QWEN3_MOE = Family(
-    "Qwen3MoeForCausalLM",
-    read_qwen3_moe,
-    MODULES
-    | family.in_layers(
-        router="mlp.gate",
-        experts_gate="mlp.experts.{}.gate_proj",
-        experts_up="mlp.experts.{}.up_proj",
-        experts_down="mlp.experts.{}.down_proj",
-    ),
+MOE_MODULES = MODULES | family.in_layers(router="mlp.gate") | separate_experts()
+QWEN3_MOE = Family("Qwen3MoeForCausalLM", read_qwen3_moe, MOE_MODULES, file_names=({}, fused_experts()))
+QWEN3_VL = wrapping(
+    "Qwen3VLForConditionalGeneration", {"qwen3_vl_text": replace(QWEN3, read_config=_read_vl)}, ("visual",)
+)
+_VL_MOE_TEXT = replace(
+    QWEN3_MOE, read_config=_read_vl_moe, file_names=(fused_experts(transposed=True), fused_experts())
+)
+QWEN3_VL_MOE = wrapping(
+    "Qwen3VLMoeForConditionalGeneration", {"qwen3_vl_moe_text": _VL_MOE_TEXT}, ("visual",)
 )

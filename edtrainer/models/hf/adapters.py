@@ -13,10 +13,10 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
 from edtrainer.models.families import Architecture
 from edtrainer.models.hf.export import json_bytes
-from edtrainer.models.hf.loading import Index, WeightSource
-from edtrainer.models.hf.merging import ReadTensor
+from edtrainer.models.hf.loading import Index, Tensors, WeightSource
+from edtrainer.models.hf.naming import ReadTensor
 from edtrainer.models.hf.tensor_files import DTYPES, Safetensors
-from edtrainer.models.hf.units import adaptable, target_names
+from edtrainer.models.hf.units import adaptable, peft_targets
 from edtrainer.models.settings import Settings, read_json
 from edtrainer.models.tuning.tuning import Lora, Tuning
 from edtrainer.models.weights import Params
@@ -83,6 +83,9 @@ class Adapted(WeightSource):
         a, b = (self.adapter_tensor(f"{name}.lora_{side}", index) for side in "ab")
         return tensor + self.lora.scale * (b[outputs] @ a[:, inputs])
 
+    def carried(self) -> Tensors:
+        return self.base.carried()
+
     def trained(self, mesh: Mesh) -> Params:
         """The adapter's own arrays, to train them further."""
         arrays: Params = {}
@@ -129,7 +132,7 @@ def adapter_files(
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
         "lora_dropout": 0.0,
-        "target_modules": target_names(architecture, lora.targets),
+        "target_modules": peft_targets(architecture, lora.targets),
         "bias": "none",
         "fan_in_fan_out": architecture.family.transposed,
         "inference_mode": True,

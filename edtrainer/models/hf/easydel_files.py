@@ -63,7 +63,7 @@ class EasyDelFiles:
         self._names = {
             _hugging_face_name(name): name for name in stored if name.partition(".")[0] not in _NOT_WEIGHTS
         }
-        self._check_present([MODULES["embedding"]])
+        self._check_present([str(MODULES["embedding"])])
         self._settings, self._place = self._read_settings()
         if self._recorded.get("tie_word_embeddings") and self._settings.get("tie_word_embeddings"):
             self._names.pop(_HEAD, None)  # EasyDeL keeps an imported head, and neither uses nor trains it.
@@ -161,11 +161,13 @@ class EasyDelFiles:
                 f"{self._place}: model_type is {model_type!r:.60}, and only Llama is read from these files. "
                 "Convert it with EasyDeL's to_pytorch."
             )
-        in_layers = [module for module in MODULES.values() if "{" in module and not module.endswith("_norm")]
+        in_layers = [
+            module for module in map(str, MODULES.values()) if "{" in module and not module.endswith("_norm")
+        ]
         for layer in range(settings.count("num_hidden_layers")):
             self._check_present([module.format(layer) for module in in_layers])
         self._check_present(
-            [MODULES["final_norm"]] + [MODULES["head"]] * (not settings.get("tie_word_embeddings"))
+            [str(MODULES["final_norm"])] + [str(MODULES["head"])] * (not settings.get("tie_word_embeddings"))
         )
 
     def _check_present(self, modules: list[str]) -> None:

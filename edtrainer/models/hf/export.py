@@ -2,7 +2,9 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,14 @@ import safetensors.numpy
 
 from edtrainer.io.errors import RunFailed
 from edtrainer.io.files import write_files
+from edtrainer.io.hub import locate
 from edtrainer.models.families import Architecture
-from edtrainer.models.hf.loading import Index
-from edtrainer.models.hf.merging import ReadTensor
-from edtrainer.models.hf.tensor_files import INDEX_FILE, SINGLE_FILE
+from edtrainer.models.families.multimodal import TEXT_CONFIG
+from edtrainer.models.hf.loading import Tensors, Unread
+from edtrainer.models.hf.naming import Index, Naming, ReadTensor
+from edtrainer.models.hf.tensor_files import INDEX_FILE, SINGLE_FILE, Safetensors, unread
 
+_CARRIED = "carried"
 FILE_BYTES = 2 * 2**30
 WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "model-*-of-*.safetensors")
 
@@ -28,23 +33,23 @@ def write_model(
     read: ReadTensor,
     dtype: str | None = None,
     file_bytes: int = FILE_BYTES,
+    carried: Tensors | None = None,
 ) -> None:
-    """Write the weights, and `config_files` beside them. With no `dtype`, tensors keep their type."""
+    """Write the weights, and `config_files` beside them.
 
-    def as_stored(name: str, index: Index) -> np.ndarray:
-        tensor = read(name, index).T if architecture.is_transposed(name) else read(name, index)
-        return np.ascontiguousarray(tensor, dtype and jnp.dtype(dtype))
+    With no `dtype`, tensors keep their type. The `carried` ones always do.
+    """
+    naming, bytes_by_dtype = Naming.published(architecture), Counter[str]()
 
-    files = plan_files(architecture, file_bytes)
-    bytes_by_dtype: dict[str, int] = {}
-    for file_name, sources in files.items():
-        tensors = {name: as_stored(*at) for name, at in sources.items()}
-        for name, tensor in tensors.items():
-            if not np.isfinite(tensor).all():
-                raise RunFailed(f"{name} holds values that are not finite, so no model was written.")
-            bytes_by_dtype[tensor.dtype.name] = bytes_by_dtype.get(tensor.dtype.name, 0) + tensor.nbytes
-        (folder / file_name).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
-        del tensors
+    def as_stored(name: str) -> np.ndarray:
+        tensor = np.asarray(naming.gather(name, read), dtype and jnp.dtype(dtype), order="C")
+        if not np.isfinite(tensor).all():
+            raise RunFailed(f"{name} holds values that are not finite, so no model was written.")
+        bytes_by_dtype[tensor.dtype.name] += tensor.nbytes
+        return tensor
+
+    own = {name: Unread(naming.shape(name), partial(as_stored, name)) for name in naming.sources}
+    index = _write_tensors(folder, "model", own | (carried or {}), file_bytes)
 
     rest = dict(config_files)
     settings = json.loads(rest.pop("config.json")) | {"architectures": [architecture.family.class_name]}
@@ -52,32 +57,49 @@ def write_model(
     settings.pop("auto_map", None)
     # transformers 5 reads `dtype`; transformers 4 and most servers read `torch_dtype`.
     settings["dtype"] = settings["torch_dtype"] = max(bytes_by_dtype, key=bytes_by_dtype.__getitem__)
-    if len(files) > 1:
-        weight_map = {name: file_name for file_name, sources in files.items() for name in sources}
-        rest[INDEX_FILE] = json_bytes(
-            {"metadata": {"total_size": sum(bytes_by_dtype.values())}, "weight_map": weight_map}
-        )
+    if TEXT_CONFIG in settings:
+        stated = settings[TEXT_CONFIG].keys() & {"dtype", "torch_dtype"}
+        settings[TEXT_CONFIG] |= dict.fromkeys(stated, settings["dtype"])
+    if SINGLE_FILE not in index["weight_map"].values():
+        rest[INDEX_FILE] = json_bytes(index)
     write_files(folder, rest | {"config.json": json_bytes(settings)})
 
 
-def plan_files(
-    architecture: Architecture, file_bytes: int = FILE_BYTES
-) -> dict[str, dict[str, tuple[str, Index]]]:
-    """For each file, its tensors and where each is read from, in the order of reading."""
-    groups: list[dict[str, tuple[str, Index]]] = []
+def export_reads(architecture: Architecture) -> list[tuple[str, Index]]:
+    """List the reads that `write_model` makes, in order, for the hosts that only take part in them."""
+    return [at for sources in Naming.published(architecture).sources.values() for at in sources]
+
+
+def save_carried(folder: Path, carried: Tensors) -> None:
+    """Keep a run's own copy of the tensors that it does not train."""
+    _write_tensors(folder, _CARRIED, carried, FILE_BYTES)
+
+
+def load_carried(folder: Path) -> Tensors:
+    pattern = f"{_CARRIED}*.safetensors"
+    files = Safetensors(sorted(locate(str(folder), [pattern], "model").glob(pattern)))
+    return unread(files, files.headers)
+
+
+def _write_tensors(folder: Path, stem: str, tensors: Tensors, file_bytes: int) -> dict[str, Any]:
+    """Write files of at most `file_bytes` each, or of one larger tensor, and return their index."""
+    groups: list[list[str]] = []
     room = 0
-    for tensor, (name, index) in architecture.tensors().items():
-        size = 4 * math.prod(architecture.weights[name].shape[len(index) :])
-        if size > room:
-            groups.append({})
+    for name, tensor in tensors.items():
+        if (size := 4 * math.prod(tensor.shape)) > room or not groups:
+            groups.append([])
             room = file_bytes
-        groups[-1][tensor] = name, index
+        groups[-1].append(name)
         room -= size
-    if len(groups) == 1:
-        return {SINGLE_FILE: groups[0]}
-    return {
-        f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)
-    }
+    weight_map, total = dict[str, str](), 0
+    for number, group in enumerate(groups, 1):
+        file_name = stem + f"-{number:05}-of-{len(groups):05}" * (len(groups) > 1) + ".safetensors"
+        arrays = {name: tensors[name].read() for name in group}
+        total += sum(array.nbytes for array in arrays.values())
+        (folder / file_name).write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+        weight_map |= dict.fromkeys(group, file_name)
+        del arrays
+    return {"metadata": {"total_size": total}, "weight_map": weight_map}
 
 
 def json_bytes(values: Mapping[str, Any]) -> bytes:

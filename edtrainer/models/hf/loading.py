@@ -2,8 +2,9 @@
 
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,20 @@ from jax.sharding import Mesh
 
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.families import Architecture
+from edtrainer.models.hf.naming import Index
 from edtrainer.models.tuning.quantization import quantize
 from edtrainer.models.tuning.tuning import Tuning, part_corner, stands_for
 from edtrainer.models.weights import Params, Weight
 
-Index = tuple[int, ...]
+
+class Unread(NamedTuple):
+    """A tensor that is read only when its file is written."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+Tensors = dict[str, Unread]
 
 
 class WeightSource(ABC):
@@ -30,6 +40,10 @@ class WeightSource(ABC):
     @abstractmethod
     def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
         """The tensor at `index` in our stack `name`."""
+
+    def carried(self) -> Tensors:
+        """Return the tensors that are not the language model's, such as a vision tower's."""
+        return {}
 
     def stack(self, name: str, mesh: Mesh, dtype: str) -> jax.Array:
         weight = self.architecture.weights[name]

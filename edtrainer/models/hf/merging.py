@@ -1,19 +1,15 @@
 """Turn the arrays of a tuned model back into plain weights."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
 import numpy as np
 
 from edtrainer.models.config import DecoderConfig
-from edtrainer.models.hf.loading import Index
+from edtrainer.models.hf.naming import Index, ReadTensor
 from edtrainer.models.tuning.tuning import Tuning, assemble, in_layer, stands_for
 from edtrainer.models.weights import Params, describe_weights
 from edtrainer.sharding.rules import replicated
-
-# (the name of a stack, an index in it) -> that tensor.
-ReadTensor = Callable[[str, Index], np.ndarray]
 
 
 def read_from_devices(arrays: Params) -> ReadTensor:

@@ -1,15 +1,16 @@
 """Read a model's safetensors files, a slice at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from edtrainer.io.errors import UserError
 from edtrainer.models.families import Architecture
-from edtrainer.models.hf.loading import Index, WeightSource
+from edtrainer.models.hf.loading import Tensors, Unread, WeightSource
+from edtrainer.models.hf.naming import Files, Index, Naming
 from edtrainer.models.settings import read_json
 
 SINGLE_FILE = "model.safetensors"
@@ -17,16 +18,6 @@ INDEX_FILE = "model.safetensors.index.json"
 DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 # Old files store the rotary frequencies and the causal mask, which follow from the config.
 _DERIVED = (".inv_freq", ".attn.bias", ".attn.masked_bias")
-
-
-class Files(Protocol):
-    """Tensors under Hugging Face's names."""
-
-    @property
-    def headers(self) -> Mapping[str, tuple[tuple[int, ...], Any]]:
-        """Each one's shape and type."""
-
-    def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray: ...
 
 
 class Safetensors:
@@ -61,52 +52,61 @@ class TensorFiles(WeightSource):
     def __init__(self, folder: Path, architecture: Architecture, files: Files | None = None) -> None:
         self.architecture, self._folder = architecture, folder
         self._files = files or Safetensors(_list_files(folder))
-        # A model that was saved without its head, as GPT-2 was, has no prefix on its names.
-        prefix = architecture.family.modules["embedding"].partition(".")[0] + "."
-        is_bare = not any(name.startswith(prefix) for name in self._files.headers)
-        self._absent_prefix = prefix * is_bare
-        self.dtype = self._check()
-
-    def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
-        tensor = self.architecture.tensor_name(name, index).removeprefix(self._absent_prefix)
-        if self.architecture.is_transposed(name):
-            return self._files.read(tensor, part[::-1]).T
-        return self._files.read(tensor, part)
-
-    def _check(self) -> str:
-        """Check the tensors' names and shapes against the config, and return their dtype."""
-        architecture, headers, expected = self.architecture, self._files.headers, {}
-        for tensor, (name, index) in architecture.tensors().items():
-            shape = architecture.weights[name].shape[len(index) :]
-            expected[tensor.removeprefix(self._absent_prefix)] = (
-                shape[::-1] if architecture.is_transposed(name) else shape
-            )
-        extra = [name for name in headers if name not in expected and not name.endswith(_DERIVED)]
-        missing = [name for name in expected if name not in headers]
-        if (head := architecture.tensor_name("head", ())) in extra and not missing:
-            extra.remove(head)
-            if not np.array_equal(self._files.read(head), self.tensor("embedding", ())):
-                raise UserError(
-                    f"{self._folder}: config.json sets tie_word_embeddings, but {head} differs from the "
-                    "embedding. Set tie_word_embeddings to false to use both."
-                )
-        problems = [f"{name} is missing" for name in missing]
-        problems += [f"{name} has no place in the model" for name in extra]
-        for name in expected.keys() & headers.keys():
-            shape, dtype = headers[name]
-            if shape != expected[name]:
-                problems.append(f"{name} has shape {shape}, not {expected[name]}")
-            elif str(dtype) not in DTYPES:
-                problems.append(f"{name} has type {dtype}, not one of {', '.join(DTYPES)}")
+        self._naming, problems = self._closest_naming()
         if problems:
             more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
             raise UserError(
-                f"{self._folder}: the weights do not match config.json: "
-                f"{'; '.join(sorted(problems)[:3])}{more}.\n"
+                f"{folder}: the weights do not match config.json: {'; '.join(sorted(problems)[:3])}{more}.\n"
                 "Use the config.json that came with these weights, or pass --init random."
             )
-        dtypes = {str(headers[name][1]) for name in expected}
-        return dtypes.pop() if len(dtypes) == 1 else "float32"
+        self._check_tied_head()
+        dtypes = {str(self._files.headers[name][1]) for name in self._naming.sources}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+
+    def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
+        return self._naming.read(self._files, name, index, part)
+
+    def carried(self) -> Tensors:
+        return unread(self._files, filter(self.architecture.carries, self._others(self._naming)))
+
+    def _closest_naming(self) -> tuple[Naming, list[str]]:
+        """Return the way of naming tensors that fits the files best, and what does not fit it."""
+        tried = []
+        for naming in Naming.possible(self.architecture):
+            tried.append((naming, list(self._problems(naming))))
+            if not tried[-1][1]:
+                break
+        return min(tried, key=lambda each: len(each[1]))
+
+    def _problems(self, naming: Naming) -> Iterator[str]:
+        headers, head = self._files.headers, naming.find("head", ())[0].name
+        for name in self._others(naming):
+            if name != head and not name.endswith(_DERIVED) and not self.architecture.carries(name):
+                yield f"{name} has no place in the model"
+        for name in naming.sources:
+            if name not in headers:
+                yield f"{name} is missing"
+            elif headers[name][0] != naming.shape(name):
+                yield f"{name} has shape {headers[name][0]}, not {naming.shape(name)}"
+            elif str(headers[name][1]) not in DTYPES:
+                yield f"{name} has type {headers[name][1]}, not one of {', '.join(DTYPES)}"
+
+    def _others(self, naming: Naming) -> list[str]:
+        return [name for name in self._files.headers if name not in naming.sources]
+
+    def _check_tied_head(self) -> None:
+        head = self._naming.find("head", ())[0].name
+        if head in self._others(self._naming) and not np.array_equal(
+            self._files.read(head), self.tensor("embedding", ())
+        ):
+            raise UserError(
+                f"{self._folder}: config.json sets tie_word_embeddings, but {head} differs from the "
+                "embedding. Set tie_word_embeddings to false to use both."
+            )
+
+
+def unread(files: Files, names: Iterable[str]) -> Tensors:
+    return {name: Unread(files.headers[name][0], partial(files.read, name)) for name in names}
 
 
 def _list_files(folder: Path) -> list[Path]:

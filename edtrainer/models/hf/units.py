@@ -1,9 +1,11 @@
 """A language model's linear layers by their Hugging Face names, for LoRA and sparse training."""
 
+import re
 from collections.abc import Iterable
 
 from edtrainer.io.errors import UserError
 from edtrainer.models.families import Architecture
+from edtrainer.models.families.multimodal import INSIDE
 from edtrainer.models.tuning.selection import Selection, Unit
 from edtrainer.models.tuning.tuning import Tuning
 
@@ -28,9 +30,10 @@ def sparse_tuning(architecture: Architecture, selection: Selection, frozen_dtype
 def adaptable(architecture: Architecture) -> dict[str, str]:
     """The matrices that can have an adapter, and each one's path within its layer."""
     return {
-        name: architecture.family.modules[name].partition("{}.")[2]
+        name: module.partition("{}.")[2]
         for name, weight in architecture.weights.items()
         if weight.role == "matrix" and weight.stacked == 1
+        if isinstance(module := architecture.family.modules[name], str)
     }
 
 
@@ -51,13 +54,21 @@ def find_targets(architecture: Architecture, asked: Iterable[str]) -> tuple[str,
 def target_names(architecture: Architecture, targets: Iterable[str]) -> list[str]:
     """Names that PEFT matches with `targets` and nothing else, short where that is so."""
     paths, modules = adaptable(architecture), architecture.family.modules
-    others = [modules[name] for name in architecture.weights if name in modules and name not in targets]
+    others = [str(modules[name]) for name in architecture.weights if name in modules and name not in targets]
     names = (
         paths[name] if any(_ends_with(other, last) for other in others) else last
         for name in targets
         for last in [paths[name].rpartition(".")[2]]
     )
     return list(dict.fromkeys(names))
+
+
+def peft_targets(architecture: Architecture, targets: Iterable[str]) -> list[str] | str:
+    """Return PEFT's `target_modules`. Beside towers, whose layers have the same names, it is a regex."""
+    modules, paths = architecture.family.modules, adaptable(architecture)
+    if not str(modules["embedding"]).startswith(INSIDE):
+        return target_names(architecture, targets)
+    return rf"{re.escape(INSIDE)}layers\.\d+\.({'|'.join(re.escape(paths[name]) for name in targets)})"
 
 
 def _ends_with(path: str, end: str) -> bool:

@@ -1,0 +1,110 @@
+"""Where each of our weights lies among a model's tensors, under one way of naming them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from edtrainer.models.families import Architecture
+from edtrainer.models.families.names import Names, Tensor, renamed
+
+Index = tuple[int, ...]
+# (the name of a stack, an index in it) -> that tensor.
+ReadTensor = Callable[[str, Index], np.ndarray]
+
+
+class Files(Protocol):
+    """Tensors under Hugging Face's names."""
+
+    @property
+    def headers(self) -> Mapping[str, tuple[tuple[int, ...], Any]]:
+        """Each one's shape and type."""
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Naming:
+    architecture: Architecture
+    names: Names
+
+    @classmethod
+    def published(cls, architecture: Architecture) -> "Naming":
+        """The one that the family's own checkpoints have, and exports too."""
+        return cls.possible(architecture)[0]
+
+    @classmethod
+    def possible(cls, architecture: Architecture) -> list["Naming"]:
+        family = architecture.family
+        tables = [{**family.modules, **changes} for changes in (*family.file_names, {})]
+        # A model that was saved without its head, as GPT-2 was, has no prefix on its names.
+        tables.append(renamed(tables[0], str(tables[0]["embedding"]).partition(".")[0] + ".", ""))
+        if architecture.config.tied_head:  # Some trainers save the head's half of the pair.
+            tables += [table | {"embedding": table["head"]} for table in tables if "head" in table]
+        return [cls(architecture, table) for table in tables]
+
+    @cached_property
+    def sources(self) -> dict[str, list[tuple[str, Index]]]:
+        """For each tensor, the stacks and indices that it holds. An export reads them in this order."""
+        sources: dict[str, list[tuple[str, Index]]] = {}
+        for name, weight in self.architecture.weights.items():
+            for index in np.ndindex(weight.shape[: weight.stacked]):
+                sources.setdefault(self.find(name, index)[0].name, []).append((name, index))
+        return sources
+
+    def find(self, name: str, index: Index) -> tuple[Tensor, Index]:
+        """Return the tensor that holds `index` of our stack `name`, and which of its experts that is."""
+        weight = self.architecture.weights.get(name)
+        is_bias = name not in self.names
+        tensor = self.names[name.removesuffix("_bias") if is_bias else name]
+        if isinstance(tensor, str):
+            transposed = self.architecture.family.transposed and bool(weight and weight.role == "matrix")
+            tensor = Tensor(f"{tensor}.{'bias' if is_bias else 'weight'}", transposed=transposed)
+        elif is_bias:
+            tensor = replace(tensor, name=f"{tensor.name}_bias", transposed=False)
+        numbers = (weight.layers[index[0]], *index[1:]) if weight and index else ()
+        return replace(tensor, name=tensor.name.format(*numbers)), index[tensor.name.count("{}") :]
+
+    def shape(self, tensor_name: str) -> tuple[int, ...]:
+        name, index = self.sources[tensor_name][0]
+        (tensor, expert), whole = self.find(name, index), self.architecture.weights[name].shape
+        shape = [size * (1 if axis else tensor.parts) for axis, size in enumerate(whole[len(index) :])]
+        return (*whole[len(index) - len(expert) : len(index)], *(shape[::-1] if tensor.transposed else shape))
+
+    def read(self, files: Files, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
+        """Read `part` of one of our tensors, and no more of the file than the stretch that holds it."""
+        tensor, expert = self.find(name, index)
+        spans = self._spans(tensor, name, part)
+        stretches = [slice(span.start, span[-1] + 1) for span in spans]
+        order = -1 if tensor.transposed else 1
+        values = files.read(tensor.name, (*(slice(at, at + 1) for at in expert), *stretches[::order]))
+        values = values[(0,) * len(expert)]
+        return (values.T if tensor.transposed else values)[tuple(slice(None, None, s.step) for s in spans)]
+
+    def gather(self, tensor_name: str, read: ReadTensor) -> np.ndarray:
+        """Put a tensor together as files hold it."""
+        whole = None
+        for name, index in self.sources[tensor_name]:
+            (tensor, expert), values = self.find(name, index), read(name, index)
+            if not expert and tensor.parts == 1:
+                return values.T if tensor.transposed else values
+            whole = np.empty(self.shape(tensor_name), values.dtype) if whole is None else whole
+            outputs = self._spans(tensor, name, ())[0]
+            target = whole[expert].T if tensor.transposed else whole[expert]
+            target[outputs.start : outputs.stop : outputs.step] = values
+        assert whole is not None
+        return whole
+
+    def _spans(self, tensor: Tensor, name: str, part: tuple[slice, ...]) -> list[range]:
+        """Where `part` of our tensor lies in `tensor`, on each axis in our order."""
+        weight = self.architecture.weights[name]
+        spans = [range(size) for size in weight.shape[weight.stacked :]]
+        if tensor.parts > 1:
+            size, stored = len(spans[0]), range(len(spans[0]) * tensor.parts)
+            is_strided = tensor.interleaved
+            spans[0] = (
+                stored[tensor.part :: tensor.parts] if is_strided else stored[tensor.part * size :][:size]
+            )
+        return [span[part[axis]] if axis < len(part) else span for axis, span in enumerate(spans)]
