@@ -106,7 +106,9 @@ class Decoder:
         outer = self._scope(params, jnp.int32(0))
         use = jnp.zeros((len(experts.layers), 2, len(tokens), experts.count)) if experts else None
         x = outer.residual(self._embed(params, tokens, positions))
-        scan = LayerScan(layers, self.frozen, self.trained, self.remat, platform_of(self.mesh))
+        scan = LayerScan(
+            layers, self.frozen, self.trained, self.remat, platform_of(self.mesh), cache is not None
+        )
         x, cache, use = scan(layer, params, (x, cache, use))
         return norm(outer, x, "final_norm"), cache, use
 

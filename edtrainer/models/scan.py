@@ -3,12 +3,15 @@
 Like layers in a row are a run, which is one scan. Runs that repeat, as three recurrent layers and one of
 attention do, are a cycle, which is a scan around theirs. The weights stay stacked by name however the layers
 are cut, so a checkpoint does not depend on it.
+
+Layers too irregular for a few cycles, as Nemotron-H's are, go in rounds instead: one scan with a slot for
+each kind of layer, in which a round skips the kinds that it lacks.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise, permutations
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +26,9 @@ from edtrainer.models.tuning.tuning import in_layer
 
 # (the layer's blocks, its arrays, its number, carry) -> carry
 LayerFn = Callable[[Layer, Params, Array, Any], Any]
+
+# Cycles may compile this many layers. Rounds compile fewer, but their idle slots hold activation memory too.
+_MOST_COMPILED = 8
 
 
 class Cycle(NamedTuple):
@@ -51,6 +57,22 @@ def find_cycles(kinds: Sequence[Hashable]) -> list[Cycle]:
     return cycles
 
 
+def find_rounds(kinds: Sequence[Hashable]) -> np.ndarray | None:
+    """Return the layer in each slot of the fewest rounds, with -1 where it is idle; or None to use cycles."""
+    distinct = list(dict.fromkeys(kinds))
+    if len(distinct) > 4 or sum(len(cycle.runs) for cycle in find_cycles(kinds)) <= _MOST_COMPILED:
+        return None
+
+    def table(order: tuple) -> np.ndarray:
+        slots = [order.index(kind) for kind in kinds]
+        rounds = np.cumsum([0, *(slot <= before for before, slot in pairwise(slots))])
+        layers = np.full((rounds[-1] + 1, len(order)), -1)
+        layers[rounds, slots] = range(len(kinds))
+        return layers
+
+    return min(map(table, permutations(distinct)), key=len)
+
+
 def index_in(layers: Sequence[int], layer: Array) -> Array:
     """Return the index of `layer` in a stack that holds `layers`."""
     if layers[-1] - layers[0] == len(layers) - 1:
@@ -67,11 +89,16 @@ class LayerScan:
     trained: Mapping[str, Weight]
     remat: str
     platform: str
+    # Whether the carry holds a cache, so that no gradient is taken.
+    decoding: bool = False
 
     def __call__(self, layer_fn: LayerFn, params: Params, carry: Any) -> Any:
         # Read in place, these stacks get their gradients through `sinks`.
         params, live = lax.stop_gradient(params), params
         kinds = [(layer, tuple(self._stacks_of(at))) for at, layer in enumerate(self.blocks)]
+        if len(set(kinds)) == len(set(self.blocks)) and (rounds := find_rounds(self.blocks)) is not None:
+            stacks = {name: live[name] for name, weight in self.trained.items() if weight.layers}
+            return self._in_rounds(layer_fn, params, rounds, (carry, stacks))[0]
         sinks: Params = {}
         for cycle in find_cycles(kinds):
             first = cycle.runs[0]
@@ -104,7 +131,26 @@ class LayerScan:
                 state, _ = lax.scan(body, state, (offset + jnp.arange(run.start, run.stop), {}))
         return state, None
 
-    def _body(self, layer_fn: LayerFn, params: Params, like: int, in_loop: bool) -> Callable:
+    def _in_rounds(self, layer_fn: LayerFn, params: Params, rounds: np.ndarray, state: tuple) -> tuple:
+        def unless_idle(is_due: Array, blocks: Layer, arrays: Params, layer: Array, carry: Any) -> Any:
+            run = partial(layer_fn, blocks, arrays, layer)
+            if self.decoding:  # A loop updates the cache in place, where a conditional may copy it.
+                return lax.fori_loop(0, is_due.astype(int), lambda _, carry: run(carry), carry)
+            return lax.cond(is_due, run, lambda carry: carry, carry)
+
+        def one_round(state: tuple, layers: Array) -> tuple[tuple, None]:
+            for layer, slot in zip(layers, rounds.T, strict=True):
+                run, like = partial(unless_idle, layer >= 0) if slot.min() < 0 else layer_fn, int(slot.max())
+                # An idle slot adds zeros to the gradients of its kind's last layer.
+                body = self._body(run, params, like, in_loop=True, adds=bool(slot.min() < 0))
+                state, _ = body(state, (jnp.where(layer >= 0, layer, like), {}))
+            return state, None
+
+        return lax.scan(one_round, state, jnp.asarray(rounds))[0]
+
+    def _body(
+        self, layer_fn: LayerFn, params: Params, like: int, in_loop: bool, adds: bool = False
+    ) -> Callable:
         """Build a scan's body for the layers that are like layer `like`."""
 
         def body(state: tuple, inputs: tuple[Array, Params]) -> tuple[tuple, None]:
@@ -115,7 +161,7 @@ class LayerScan:
                     index = index_in(weight.layers, layer)
                     array = self._take(params[name], index)
                     if name in sinks:
-                        sinks[name], array = _gradient_into(sinks[name], array, index)
+                        sinks[name], array = _gradient_into(adds, sinks[name], array, index)
                     arrays[in_layer(name)] = array
             return (layer_fn(self.blocks[like], arrays, layer, carry), sinks), None
 
@@ -131,8 +177,8 @@ class LayerScan:
         return stack[index]
 
 
-@jax.custom_vjp
-def _gradient_into(sink: Array, array: Array, index: Array) -> tuple[Array, Array]:
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _gradient_into(adds: bool, sink: Array, array: Array, index: Array) -> tuple[Array, Array]:
     """Write the gradient of `array` into that of the stack `sink`, in place.
 
     Autodiff of `stack[index]` would add a whole stack of zeros for each layer. Instead the stack passes from
@@ -141,7 +187,9 @@ def _gradient_into(sink: Array, array: Array, index: Array) -> tuple[Array, Arra
     return sink, array
 
 
-_gradient_into.defvjp(
-    lambda sink, array, index: ((sink, array), index),
-    lambda index, d: (lax.dynamic_update_index_in_dim(d[0], d[1], index, 0), None, None),
-)
+def _write_gradient(adds: bool, index: Array, gradients: tuple[Array, Array]) -> tuple[Array, None, None]:
+    stack, own = gradients
+    return lax.dynamic_update_index_in_dim(stack, own + stack[index] if adds else own, index, 0), None, None
+
+
+_gradient_into.defvjp(lambda adds, sink, array, index: ((sink, array), index), _write_gradient)

@@ -40,7 +40,8 @@ def estimate_memory(work: Workload, layout: Layout, chip: Chip) -> Memory:
     tokens = layout.micro_batch_size * work.seq_len // sizes["sp"]
     kinds, backward = work.kinds, work.backward_layers
     kept = sum(
-        _kept(work, sizes, platform, kind)[layout.remat] * sum(layer in backward for layer in layers)
+        _kept(work, sizes, platform, kind)[layout.remat]
+        * (sum(layer in backward for layer in layers) + work.idle_slots.get(kind, 0))
         for kind, layers in kinds.items()
     )
     all_kept = value * tokens * kept // sizes["tp"]

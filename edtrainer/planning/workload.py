@@ -6,6 +6,7 @@ from functools import cached_property
 
 from edtrainer.models.config import DecoderConfig, Experts
 from edtrainer.models.layers.interface import Layer
+from edtrainer.models.scan import find_rounds
 from edtrainer.models.tuning.tuning import Tuning, stands_for
 from edtrainer.models.weights import Weight, describe_weights
 from edtrainer.objectives.interface import Objective
@@ -49,6 +50,13 @@ class Workload:
         for number, layer in enumerate(self.config.blocks):
             kinds.setdefault(layer, []).append(number)
         return kinds
+
+    @cached_property
+    def idle_slots(self) -> dict[Layer, int]:
+        """Irregular layers are scanned in rounds, whose idle slots keep activations as a layer does."""
+        rounds = None if self.tuning.parts else find_rounds(self.config.training_blocks)
+        slots = [] if rounds is None else rounds.T
+        return {self.config.blocks[slot.max()]: int((slot < 0).sum()) for slot in slots}
 
     @cached_property
     def trained(self) -> dict[str, Weight]:

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from edtrainer.models import scan
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.kv_cache import advance, empty_cache
 from edtrainer.models.layers.interface import TokenMixer
 from edtrainer.models.layers.weight import Weight
-from edtrainer.models.scan import find_cycles
+from edtrainer.models.scan import find_cycles, find_rounds
 from edtrainer.models.weights import abstract_params, describe_weights
 from edtrainer.objectives.policy import Policy
 from edtrainer.planning.layouts import mesh_problem
@@ -104,15 +105,23 @@ def assert_close(got, expected):
     jax.tree.map(lambda *both: np.testing.assert_allclose(*both, atol=1e-5, rtol=1e-3), got, expected)
 
 
-def test_an_outside_mixer_trains_as_a_plain_loop_does():
-    decoder = Decoder(hybrid(7), mesh_of(fsdp=2, tp=2), remat="selective")
+@pytest.fixture(params=["cycles", "rounds"])
+def seven(request, monkeypatch):
+    """Return a `hybrid` of 7 layers, which is scanned that way."""
+    monkeypatch.setattr(scan, "_MOST_COMPILED", 8 if request.param == "cycles" else 0)
+    # The two differ in a setting with no effect, or they would share their compiled code.
+    return replace(hybrid(7), max_length=64 + request.param_index)
+
+
+def test_an_outside_mixer_trains_as_a_plain_loop_does(seven):
+    decoder = Decoder(seven, mesh_of(fsdp=2, tp=2), remat="selective")
     params = noisy_params(decoder.config, decoder.mesh)
     expected = loss_and_gradients(plain_hidden, jax.device_get(params))
     assert_close(loss_and_gradients(decoder.hidden, params), expected)
 
 
-def test_an_outside_mixer_decodes_from_its_cache_as_a_plain_loop_does():
-    decoder, starts = Decoder(hybrid(7), mesh_of()), np.array([0, 1, 3, 6], np.int32)
+def test_an_outside_mixer_decodes_from_its_cache_as_a_plain_loop_does(seven):
+    decoder, starts = Decoder(seven, mesh_of()), np.array([0, 1, 3, 6], np.int32)
     params, positions = noisy_params(decoder.config, decoder.mesh), np.arange(16) - starts[:, None]
     whole = jax.jit(
         lambda params: plain_hidden(params, INPUTS[0], positions >= 0, positions) @ params["head"].T
@@ -154,6 +163,16 @@ def test_layers_are_cut_into_the_shortest_cycles(layers, cut):
         for runs, repeats in find_cycles(layers)
     ]
     assert " ".join(found) == cut
+
+
+def test_rounds_hold_every_layer_once_in_order_with_one_kind_in_each_slot():
+    for random in map(np.random.default_rng, range(50)):
+        kinds = random.integers(0, random.integers(3, 5), 60)
+        rounds = find_rounds(kinds.tolist())
+        assert rounds[rounds >= 0].tolist() == [*range(60)]
+        assert all(len(set(kinds[slot[slot >= 0]])) == 1 for slot in rounds.T)
+    assert find_rounds("M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-").shape == (27, 3)
+    assert find_rounds("lllf" * 16) is None
 
 
 def lowered_gradient(config, remat="none"):
