@@ -55,8 +55,9 @@ class Workload:
     def idle_slots(self) -> dict[Layer, int]:
         """Irregular layers are scanned in rounds, whose idle slots keep activations as a layer does."""
         rounds = None if self.tuning.parts else find_rounds(self.config.training_blocks)
-        slots = [] if rounds is None else rounds.T
-        return {self.config.blocks[slot.max()]: int((slot < 0).sum()) for slot in slots}
+        if rounds is None:
+            return {}
+        return {self.config.blocks[slot.max()]: int((slot < 0).sum()) for slot in rounds.T}
 
     @cached_property
     def trained(self) -> dict[str, Weight]:
