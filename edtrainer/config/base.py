@@ -1,7 +1,7 @@
 """What every group of options shares."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -13,6 +13,11 @@ class Options(BaseModel):
 
     # Options that say the same thing in different ways: a flag for one overrides the file's others.
     ALTERNATIVES: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def inherited(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return values that lie beneath the `given` ones, both by dotted name."""
+        return {}
 
 
 def option(default: Any, description: str, *, may_change: bool = False, **limits: Any) -> Any:

@@ -32,7 +32,8 @@ def load_options(
                 raise UserError(place + unknown_option(name, list(fields)))
     if any(overrides.get(name) is not None for name in kind.ALTERNATIVES):
         from_file = {name: value for name, value in from_file.items() if name not in kind.ALTERNATIVES}
-    values = {name: _plain(value) for name, value in (from_file | overrides).items() if value is not None}
+    given = {name: _plain(value) for name, value in (from_file | overrides).items()}
+    values = {name: value for name, value in (kind.inherited(given) | given).items() if value is not None}
     try:
         return kind.model_validate(nest(values))
     except ValidationError as error:

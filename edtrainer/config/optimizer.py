@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
     OptimizerName = Literal[*OPTIMIZERS]
 
-_SCHEDULE_OPTIONS = {
+SCHEDULE_OPTIONS = {
     "constant": (),
     "linear": ("decay_steps", "final_lr_ratio"),
     "cosine": ("decay_steps", "final_lr_ratio"),
@@ -54,9 +54,9 @@ class OptimizerOptions(Options):
 
     @model_validator(mode="after")
     def _every_option_has_an_effect(self) -> Self:
-        coefficients, lengths = OPTIMIZERS[self.name].coefficients, _SCHEDULE_OPTIONS[self.schedule]
+        coefficients, lengths = OPTIMIZERS[self.name].coefficients, SCHEDULE_OPTIONS[self.schedule]
         unused = {name: self.name for name in ("b1", "b2", "eps") if name not in coefficients} | {
-            name: f"the {self.schedule} schedule" for name in _SCHEDULE_OPTIONS["wsd"] if name not in lengths
+            name: f"the {self.schedule} schedule" for name in SCHEDULE_OPTIONS["wsd"] if name not in lengths
         }
         if self.name != "adafactor":
             unused["min_scale"] = self.name
@@ -82,7 +82,7 @@ class OptimizerOptions(Options):
             "lr": round(lr * OPTIMIZERS[self.name].lr_factor, 12),
             "warmup_steps": warmup,
             **OPTIMIZERS[self.name].coefficients,
-            **{name: schedule[name] for name in _SCHEDULE_OPTIONS[self.schedule]},
+            **{name: schedule[name] for name in SCHEDULE_OPTIONS[self.schedule]},
         }
 
     def lora_defaults(self) -> dict[str, float]:
@@ -91,6 +91,10 @@ class OptimizerOptions(Options):
         `lora_b` starts at 0, so steps relative to its size hardly move it. The floor makes them AdamW's.
         """
         return {"min_scale": 1 / OPTIMIZERS[self.name].lr_factor} if self.name == "adafactor" else {}
+
+    def scaled(self, share: float) -> Self:
+        """Return these options with every rate multiplied. The defaults must be filled in first."""
+        return self.model_copy(update={"lr": share * self.rule().lr})
 
     def rule(self) -> UpdateRule:
         """Return the rule that the engine takes. The defaults must be filled in first."""

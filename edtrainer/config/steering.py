@@ -86,6 +86,21 @@ Callbacks = Annotated[list[Any] | None, PlainValidator(_read_callbacks), PlainSe
 
 
 class SteeringOptions(Options):
+    fork: str | None = option(
+        None,
+        "A run folder or one checkpoint: go on from there in a new `out`, with its options as defaults.",
+        min_length=1,
+    )
+    cooldown: int | None = option(
+        None,
+        "With `fork`, instead of steps: take this many, while the rate falls linearly.",
+        ge=1,
+        lt=2**30,
+        may_change=True,
+    )
+    move_decay: bool = option(
+        False, "Move a `wsd` run's decay so that it ends at the last step.", may_change=True
+    )
     skip_steps: Steps = option(
         None, "Leave out these steps' batches, as in 41-45,80. Later steps keep theirs.", may_change=True
     )

@@ -1,11 +1,13 @@
 """Options of the commands that run a model."""
 
-from typing import ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from edtrainer.config.base import Options, option
 from edtrainer.config.data import DataOptions, LoaderOptions, TrainDataOptions
+from edtrainer.config.fork import inherited_options
 from edtrainer.config.hosts import HostOptions
 from edtrainer.config.optimizer import OptimizerOptions
 from edtrainer.config.samples import SampleOptions
@@ -90,7 +92,7 @@ class _TrainTarget(Options):
 class TrainOptions(
     SteeringOptions, TrackedOptions, TuningOptions, ComputeOptions, TrainDataOptions, _TrainTarget
 ):
-    ALTERNATIVES: ClassVar = ("steps", "epochs")
+    ALTERNATIVES: ClassVar = ("steps", "epochs", "cooldown")
 
     init: Literal["pretrained", "random"] = option(
         "pretrained", "Fine-tune the model's weights, or pretrain from random ones (needs only config.json)."
@@ -119,10 +121,20 @@ class TrainOptions(
     samples: SampleOptions = SampleOptions()
     hosts: HostOptions = HostOptions()
 
+    @classmethod
+    def inherited(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return inherited_options(cls, given) if given.get("fork") else {}
+
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        if self.steps is not None and self.epochs is not None:
-            raise ValueError("steps and epochs are both set, and each gives the run's length. Keep one.")
+        if len(lengths := [name for name in self.ALTERNATIVES if getattr(self, name) is not None]) > 1:
+            raise ValueError(
+                f"{' and '.join(lengths[:2])} are both set, and each gives the run's length. Keep one."
+            )
+        if self.cooldown and (self.move_decay or not self.fork):
+            raise ValueError(
+                "cooldown starts from a checkpoint, and has its own decay. Pass --fork, and no --move-decay."
+            )
         if self.init == "random" and (self.lora.rank or self.trainable):
             raise ValueError(
                 "init is random, and lora or trainable would freeze the weights so. Leave one out."

@@ -132,6 +132,15 @@ class SourceOrder:
         return shards
 
 
+def rebatched(cursor: dict[str, int], rows: int, old_size: int, size: int) -> dict[str, int]:
+    """Return the cursor at which batches of another size begin with the row that was next."""
+    epoch, row = divmod(cursor["batch"] * old_size + cursor.get("shift", 0), rows + -rows % old_size)
+    if row >= rows:
+        epoch, row = epoch + 1, 0
+    batch, shift = divmod(epoch * (rows + -rows % size) + row, size)
+    return {"batch": batch, "shift": shift}
+
+
 @dataclasses.dataclass
 class Order:
     shard_rows: Sequence[Sequence[int]]  # For each source, the rows in each of its shards.
@@ -139,6 +148,7 @@ class Order:
     batch_size: int
     seed: int
     shuffle: bool
+    shift: int = 0  # Every batch starts this many rows later: see `rebatched`.
 
     def __post_init__(self) -> None:
         self.sources = [
@@ -175,8 +185,8 @@ class Order:
 
     def _positions(self, batches: Sequence[int], rows: range) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The slots that hold a row; for each, its source and its position in that source's sequence."""
-        epochs, offsets = np.divmod(np.repeat(np.array(batches, np.int64), len(rows)), self.batches_per_epoch)
-        offsets = offsets * self.batch_size + np.tile(np.array(rows), len(batches))
+        slots = np.array(batches, np.int64)[:, None] * self.batch_size + np.array(rows) + self.shift
+        epochs, offsets = np.divmod(slots.ravel(), self.batches_per_epoch * self.batch_size)
         real = np.flatnonzero(offsets < self.rows)
         if self.shuffle or self.quotas:
             sources, counts = interleave(offsets[real], self.shares.tolist())

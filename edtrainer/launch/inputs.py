@@ -26,6 +26,8 @@ class Inputs:
 
     def add_options(self, options: dict[str, Any]) -> dict[str, Any]:
         """Take in what `options` name, and return them as a worker must read them."""
+        if options.get("fork"):  # The parent's folder holds all that is needed of its model.
+            options = {name: value for name, value in options.items() if name != "model"}
         moved = dict(options)
         for name in (*_DATA_OPTIONS, *_OTHER_PATH_OPTIONS):
             value = options.get(name)
@@ -37,6 +39,9 @@ class Inputs:
             moved["objective"] = self._add_code(options["objective"], "objective")
         if factory := options.get("loader", {}).get("factory"):
             moved["loader"] = options["loader"] | {"factory": self._add_code(factory, "loader.factory")}
+        if fork := options.get("fork"):
+            run = re.sub(r"/checkpoints/\d+/*$", "", fork)  # A checkpoint needs its run's other files.
+            moved["fork"] = self._add_if_local(run, "fork") + fork.removeprefix(run)
         if callbacks := options.get("callbacks"):
             moved["callbacks"] = [self._add_code(each, "callbacks") for each in callbacks]
         return moved

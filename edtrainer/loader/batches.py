@@ -32,8 +32,9 @@ def batches(request: Request) -> Iterator[tuple[Batch, Cursor]]:
 
 
 def _stored(recipe: Stored, request: Request) -> Iterator[tuple[Batch, Cursor]]:
+    shift = request.cursor.get("shift", 0)
     shard_rows = [[shard.rows for shard in source] for source in recipe.sources]
-    order = Order(shard_rows, recipe.quotas, request.batch_size, request.seed, request.shuffle)
+    order = Order(shard_rows, recipe.quotas, request.batch_size, request.seed, request.shuffle, shift)
     end = 2**62 if request.epochs is None else request.epochs * order.batches_per_epoch
     left = range(request.first_batch, end, request.workers)
     rows = len(request.rows)
@@ -49,7 +50,7 @@ def _stored(recipe: Stored, request: Request) -> Iterator[tuple[Batch, Cursor]]:
             opened = shards.open(used.tolist(), order.upcoming(span[0]))
             built = span_batches(opened, addresses, rows, request.seq_len, request.fields)
             for number, batch in zip(span, built, strict=True):
-                yield batch, {"batch": number + 1}
+                yield batch, request.cursor | {"batch": number + 1}
 
 
 def _within(addresses: np.ndarray, rows: int, most_shards: int) -> np.ndarray:

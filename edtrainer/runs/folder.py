@@ -44,6 +44,13 @@ class RunRecord:
     tuning: dict[str, Any] = field(default_factory=dict)
     # With LoRA, the model that the adapter belongs to.
     adapter_base: str | None = None
+    # Of a fork: the parent's `path` and the `step` that it goes on from, and the data's cursor there.
+    parent: dict[str, Any] | None = None
+    data_start: dict[str, Any] = field(default_factory=lambda: {"batch": 0})
+
+    @property
+    def start_step(self) -> int:
+        return self.parent["step"] if self.parent else 0
 
 
 class Folder:

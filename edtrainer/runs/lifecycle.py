@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -88,6 +89,12 @@ class Run(Generic[FolderT]):
                 # Where this launch's hosts are is no part of the run.
                 values = options.model_dump(mode="json", exclude={"hosts": {"coordinator", "count", "index"}})
                 write_text(self.folder.config, dump_options(values))
+
+    def adopt(self, checkpoint: Path, abstract: TrainState, cursor: Cursor) -> None:
+        """Make a copy of another run's checkpoint this run's first, with a cursor of its own."""
+        state, _ = restore_state(checkpoint, abstract, self.hosts)
+        self._checkpoints.save(int(state.step), state, cursor)
+        self._checkpoints.completed(wait=True)
 
     def start_or_resume(
         self, abstract: TrainState, start: Callable[[], TrainState]

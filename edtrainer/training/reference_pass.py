@@ -46,10 +46,10 @@ def reference_table(setup: Setup, start: SavedStart, loader: Loader, load: Calla
         if hosts.is_leader:
             say("scoring the answers with the starting policy")
         with (
-            ProgressDisplay("batch", 0, record.steps) as display,
+            ProgressDisplay("batch", record.start_step, record.steps) as display,
             closing(_batches(setup, loader)) as batches,
         ):
-            for done, batch in enumerate(batches, 1):
+            for done, batch in enumerate(batches, record.start_step + 1):
                 reference.add(batch)
                 if hosts.is_leader and done <= record.steps:
                     display.advance(done)
@@ -60,8 +60,9 @@ def reference_table(setup: Setup, start: SavedStart, loader: Loader, load: Calla
 
 def _batches(setup: Setup, loader: Loader) -> Generator[Batch, None, None]:
     options, placement = setup.options, setup.placement
-    with placement.batches(loader, setup.data, seed=options.seed, shuffle=options.shuffle).feed() as feed:
-        yield from (batch for batch, _ in islice(feed, setup.record.steps))
+    order = {"seed": options.seed, "shuffle": options.shuffle, "cursor": setup.record.data_start}
+    with placement.batches(loader, setup.data, **order).feed() as feed:
+        yield from (batch for batch, _ in islice(feed, setup.record.steps - setup.record.start_step))
     if setup.eval_data:
         with placement.batches(loader, setup.eval_data, seed=0, shuffle=False, epochs=1).feed() as feed:
             yield from (batch for batch, _ in feed)

@@ -25,6 +25,12 @@ class OptionDefaults:
         self.derived = dict(earlier.derived if earlier else {})
         self.fill(dict(self.derived))
 
+    def replace(self, name: str, value: Any) -> TrainOptions:
+        """Overrule an option of the optimizer, for this launch and those that leave it unset."""
+        optimizer = self.options.optimizer.model_copy(update={name: None})
+        self.options = self.options.model_copy(update={"optimizer": optimizer})
+        return self.fill({f"optimizer.{name}": value})
+
     def fill(self, defaults: Mapping[str, Any]) -> TrainOptions:
         """`defaults` are JSON values, by dotted name."""
         for name, value in defaults.items():
@@ -36,6 +42,13 @@ class OptionDefaults:
                 self.options = self.options.model_copy(update={group: owner}) if group else owner
                 self.derived[name] = value
         return self.options
+
+
+def run_steps(options: TrainOptions, rows: int | None, batch_size: int, start: int, batches_read: int) -> int:
+    """Return the last step of a run that begins after step `start`, with `batches_read` of its data done."""
+    if options.cooldown:
+        return start + options.cooldown
+    return options.steps or start + epoch_steps(options.epochs, rows, batch_size) - batches_read
 
 
 def epoch_steps(epochs: float | None, rows: int | None, batch_size: int) -> int:
@@ -79,11 +92,13 @@ def check_skips(earlier: RunRecord | None, now: RunRecord, taken: int, run: str)
         raise UserError(f"skip_steps: the run ends at step {now.steps:,}, before {first:,}. Check the steps.")
 
 
-def check_same_run(earlier: RunRecord, now: RunRecord, out: str) -> None:
+def check_same_run(earlier: RunRecord, now: RunRecord, out: str, moves_decay: bool) -> None:
     # An option that is newer than the run had its default then.
     defaults = {name: field.default for name, field in leaf_options(TrainOptions)}
     before = defaults | earlier.options
     changed = [name for name, value in now.options.items() if value != before[name]]
+    if moves_decay and "optimizer.stable_steps" in changed:
+        changed.remove("optimizer.stable_steps")
     if "model" in changed and now.model_path == earlier.model_path:
         changed.remove("model")
     # What follows from a changed option is not worth naming beside it.
@@ -108,5 +123,5 @@ def check_same_run(earlier: RunRecord, now: RunRecord, out: str) -> None:
         raise UserError(
             f"{out} holds a run that this command would not continue:\n"
             + "".join(f"  {cause}\n" for cause in causes)
-            + "Go back to what it had (see its config.yaml), or choose a new --out."
+            + "Go back to what it had (see its config.yaml), or choose a new --out, perhaps with --fork."
         )

@@ -23,15 +23,17 @@ from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
 from edtrainer.runs.folder import RunFolder, RunRecord
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.training.callbacks import load_callbacks
+from edtrainer.training.fork import Parent, describe_fork, in_lanes_of
 from edtrainer.training.resume import (
     OptionDefaults,
     check_same_run,
     check_skips,
-    epoch_steps,
     fixed_options,
     model_path,
+    run_steps,
 )
 from edtrainer.training.samples import Samples
+from edtrainer.training.schedule import cooled_down, misfit, moved_stable_steps
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Setup:
     record: RunRecord
     # What the folder held before, if a step has been taken in it.
     earlier: RunRecord | None
+    # Of a fork that has no checkpoint of its own yet.
+    parent: Parent | None
     source: ModelSource
     tokenizer: Tokenizer
     data: Prepared
@@ -52,13 +56,15 @@ class Setup:
 
     def describe(self) -> list[str]:
         optimizer, steps, rows = self.options.optimizer, self.record.steps, self.data.rows
-        epochs = f" ({steps / -(-rows // self.placement.batch_size):.3g} epochs)" if rows else ""
+        batches = steps - self.record.start_step + self.record.data_start["batch"]
+        epochs = f" ({batches / -(-rows // self.placement.batch_size):.3g} epochs)" if rows else ""
         return [
             *self.data.describe(),
             *(f"eval {line}" for line in (self.eval_data.describe() if self.eval_data else [])),
             *self.placement.describe(),
             f"steps: {steps:,}{epochs}, {optimizer.name} at lr {optimizer.lr:g}, "
             f"{optimizer.schedule} schedule",
+            *([describe_fork(self.record.parent, self.record.data_start)] if self.record.parent else []),
             *([f"leaving out steps {', '.join(skipped)}"] if (skipped := self.record.skip_steps) else []),
             *(self.samples.describe() if self.samples else []),
         ]
@@ -66,7 +72,8 @@ class Setup:
     def facts(self) -> dict[str, Any]:
         """What all hosts must agree on. Paths may differ between hosts, but not what is found there."""
         options, record = self.options, self.record
-        return {name: value for name, value in record.options.items() if name != "model"} | {
+        return {name: value for name, value in record.options.items() if name not in ("model", "fork")} | {
+            "the fork's step": record.start_step,
             "versions of edtrainer and JAX": [__version__, jax.__version__],
             "the model's config.json": record.model_settings,
             "data": record.data_fingerprint,
@@ -89,13 +96,18 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     found = hosts.from_leader(lambda: asdict(record) if (record := run.earlier_run()) else None)
     launch, today = hosts.from_leader(lambda: (uuid.uuid4().hex, str(datetime.date.today())))
     earlier = RunRecord(**found) if found else None
+    taken = hosts.from_leader(lambda: max(run.saved_steps(), default=0))
+    is_forking = options.fork and not (taken or (earlier and earlier.exported_step))
+    parent = Parent.find(options, run.path, hosts) if is_forking else None
+    # The run whose arrays this one goes on from, its folder, and the step.
+    past, home, taken = (parent.record, parent.folder, parent.step) if parent else (earlier, run, taken)
     settled = OptionDefaults(options, earlier)
     with hosts.together():
         rows, callbacks = row_spec(options.objective), load_callbacks(options.callbacks or ())
-        source, tokenizer = _open_model(options, run, earlier)
+        source, tokenizer = _open_model(options, home, past)
         tokenizer = source.fit_tokenizer(tokenizer)
         seq_len = source.row_length(settled.options.seq_len)
-        tuning = _tuning(settled, source, earlier if earlier and run.saved_steps() else None)
+        tuning = _tuning(settled, source, past if taken else None)
         stored = None if options.init == "random" else source.frozen_dtype
         placement = place(settled.options, source.architecture.config, seq_len, tuning, stored)
     if any("strftime_now" in template for template in tokenizer.templates.values()):
@@ -117,19 +129,29 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         _check_standings(options, eval_data is not None)
         decided = {"batch_size": placement.batch_size, "dtype": placement.work.stated_dtype}
         settled.fill({"seq_len": seq_len, **decided})
-        steps = options.steps or epoch_steps(options.epochs, data.rows, placement.batch_size)
+        forked, data_start = (earlier.parent, earlier.data_start) if earlier else (None, {"batch": 0})
+        if parent:
+            parent.check_objective(objective_name(options.objective, data.shape))
+            forked = {"path": str(parent.folder.path), "step": parent.step}
+            data_start = parent.place_in(data, options, placement.batch_size)
+        data, start = in_lanes_of(data, data_start), forked["step"] if forked else 0
+        steps = run_steps(options, data.rows, placement.batch_size, start, data_start["batch"])
         objective = find_objective(objective_name(options.objective, data.shape), settled.options.preference)
         settled.fill({f"preference.{name}": value for name, value in objective.preference.items()})
         fine_tuning_lr = objective.learning_rate if options.init == "pretrained" else None
         defaults = settled.options.optimizer.defaults(steps, fine_tuning_lr, bool(tuning.frozen_dtype))
         # A run that began without these goes on without.
-        defaults |= settled.options.optimizer.lora_defaults() if tuning.lora and not earlier else {}
+        defaults |= settled.options.optimizer.lora_defaults() if tuning.lora and not past else {}
         options = settled.fill({f"optimizer.{name}": value for name, value in defaults.items()})
-    if options.optimizer.rule().warmup_steps > steps:
-        warn(f"optimizer.warmup_steps is more than the run's {steps:,} steps, so lr is never reached.")
+        if options.move_decay:
+            options = settled.replace(
+                "stable_steps", moved_stable_steps(options.optimizer.rule(), past, taken, steps)
+            )
+        if options.cooldown:
+            options = cooled_down(options, start, steps)
     if source.architecture.config.unused_dropout:
         warn("the model's config asks for dropout, which edtrainer does not apply.")
-    model = earlier if earlier and source.name != options.model else None
+    model = past if past and source.name != options.model else None
     record = RunRecord(
         options=fixed_options(options),
         derived=settled.derived,
@@ -144,15 +166,32 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         ended_step=earlier.ended_step if earlier else None,
         skip_steps=options.skip_steps or [],
         tuning=json.loads(json.dumps(asdict(tuning))) if tuning.frozen_dtype else {},
-        adapter_base=(earlier.adapter_base if earlier else _adapter_base(source)) if tuning.lora else None,
+        adapter_base=(past.adapter_base if past else _adapter_base(source)) if tuning.lora else None,
+        parent=forked,
+        data_start=data_start,
     )
     setup = Setup(
-        options, record, earlier, source, tokenizer, data, eval_data, placement, objective, samples, callbacks
+        options,
+        record,
+        earlier,
+        parent,
+        source,
+        tokenizer,
+        data,
+        eval_data,
+        placement,
+        objective,
+        samples,
+        callbacks,
     )
     hosts.require_same(setup.facts())
     if earlier:
-        hosts.from_leader(lambda: check_same_run(earlier, record, options.out))
-    hosts.from_leader(lambda: check_skips(earlier, record, max(run.saved_steps(), default=0), options.out))
+        hosts.from_leader(lambda: check_same_run(earlier, record, options.out, options.move_decay))
+    if parent:
+        hosts.from_leader(lambda: parent.check_fits(record))
+    hosts.from_leader(lambda: check_skips(past, record, taken, options.out))
+    if message := misfit(options.optimizer.rule(), past, taken, steps):
+        warn(message)
     return setup
 
 

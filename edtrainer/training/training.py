@@ -31,6 +31,7 @@ from edtrainer.runs.lifecycle import Run, open_run
 from edtrainer.runs.standing import EarlyStop
 from edtrainer.tracking.run import RunTracker, check_profile, last_records
 from edtrainer.tracking.units import size
+from edtrainer.training.fork import Parent
 from edtrainer.training.reference_pass import reference_table
 from edtrainer.training.result import TrainResult
 from edtrainer.training.setup import Setup, set_up
@@ -52,7 +53,7 @@ def run_training(options: TrainOptions, loader: Loader, started_at: float) -> Tr
             run.say(f"This run has already finished its {steps:,} steps. Raise --steps to go on.")
         else:
             with hosts.together():
-                load = None if saved_step else training.starting_arrays()
+                load = None if saved_step or setup.parent else training.starting_arrays()
             run.lock()
             run.claim(setup.options, training.write_record)
             with hosts.together():
@@ -95,11 +96,13 @@ class Training:
 
     def write_record(self) -> None:
         self.run.folder.claim(self.setup.record, self.setup.earlier, self.run.saved_step, self._write_base)
+        if self.setup.parent:
+            self.setup.parent.copy_files(self.run.folder)
 
     def _write_base(self, folder: Path) -> None:
-        source = self.setup.source
+        source, parent = self.setup.source, self.setup.parent
         if source.architecture.family.carried and self.setup.options.init != "random":
-            save_carried(folder, source.weights().carried())
+            save_carried(folder, load_carried(parent.folder.base) if parent else source.weights().carried())
         write_files(folder, self._config_files)
 
     def train(self, load: Load | None) -> None:
@@ -109,6 +112,8 @@ class Training:
         run.say("compiling")
         with ThreadPoolExecutor(1) as thread:
             compiling = None if setup.objective.needs_reference else thread.submit(program.compile)
+            if setup.parent:
+                self._copy_arrays(setup.parent, program.state)
             trained, frozen = self._arrays(load)
             compiling, self._frozen = compiling or thread.submit(program.compile, frozen), frozen
             state, cursor = run.start_or_resume(
@@ -131,12 +136,23 @@ class Training:
                     describe_step=lambda step: {"lr": float(learning_rate(rule, step - 1))},
                     merge_cursors=merge_cursors,
                     evaluate=partial(self._evaluate, tracker) if setup.eval_data or setup.samples else None,
-                    has_evaluated=self._has_evaluated,
+                    has_evaluated=lambda step, records: (
+                        step == setup.record.start_step or self._has_evaluated(step, records)
+                    ),
                     export=self._export,
                     skipped=options.skipped,
                     callbacks=setup.callbacks,
                     early_stop=self._early_stop(),
                 )
+
+    def _copy_arrays(self, parent: Parent, abstract: TrainState) -> None:
+        """After this a fork resumes as any run does, and needs its parent no more."""
+        decoder, hosts = self.setup.placement.decoder, self.run.hosts
+        kept = decoder.frozen | (decoder.trained if self.setup.objective.needs_reference else {})
+        SavedStart(self.run.folder, decoder, hosts).save(
+            SavedStart(parent.folder, decoder, hosts).restore(kept)
+        )
+        self.run.adopt(parent.checkpoint, abstract, self.setup.record.data_start)
 
     def _early_stop(self) -> EarlyStop | None:
         early, best = self.setup.options.early_stop, self.setup.options.checkpoint.best

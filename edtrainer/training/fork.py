@@ -1,0 +1,129 @@
+"""Start a run from another's checkpoint. The parent is only read, and only until the fork's first save."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from edtrainer.config.fork import PARENT_CONFIG, cannot_change, split_checkpoint
+from edtrainer.config.training import TrainOptions
+from edtrainer.data.order import rebatched
+from edtrainer.data.prepared import Factory, Prepared, Streamed
+from edtrainer.engine.checkpoints import read_progress
+from edtrainer.engine.feed import Cursor
+from edtrainer.io.errors import UserError
+from edtrainer.io.files import write_bytes
+from edtrainer.runs.folder import RunFolder, RunRecord
+from edtrainer.sharding.hosts import Hosts
+from edtrainer.training.resume import first_new_skip
+
+_INTERCHANGEABLE = {"lm", "sft"}
+
+
+@dataclass(frozen=True)
+class Parent:
+    folder: RunFolder
+    record: RunRecord
+    step: int
+    cursor: Cursor
+
+    @classmethod
+    def find(cls, options: TrainOptions, out: Path, hosts: Hosts) -> Self:
+        with hosts.together():
+            path, step = split_checkpoint(str(options.fork))
+            if path in (own := out.resolve(), *own.parents):
+                raise UserError(f"out: {out} is the parent, or inside it. Give the fork a folder of its own.")
+            folder = RunFolder(path)
+            if (record := folder.read_record()) is None:
+                raise folder.damaged("it is not that of a run of `edtrainer train`")
+        step = hosts.from_leader(lambda: _choose_step(folder, record, step, options))
+        with hosts.together():
+            return cls(folder, record, step, read_progress(folder.checkpoints / str(step))["cursor"])
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder.checkpoints / str(self.step)
+
+    def place_in(self, data: Prepared, options: TrainOptions, batch_size: int) -> Cursor:
+        """Return where the fork goes on in its data. Other rows, or another order, begin at their start."""
+        before, cursor = self.record.options, self.cursor
+        is_seeded = options.shuffle or isinstance(data.recipe, Factory)
+        if (
+            data.fingerprint != self.record.data_fingerprint
+            or options.shuffle != before["shuffle"]
+            or (is_seeded and options.seed != before["seed"])
+        ):
+            return {"batch": 0}
+        if batch_size == before["batch_size"]:
+            return cursor
+        if data.rows:
+            return rebatched(cursor, data.rows, before["batch_size"], batch_size)
+        if len(cursor.get("lanes", ())) > batch_size:
+            raise UserError(
+                f"batch_size: the parent streams in {len(cursor['lanes'])} lanes, and each needs a row of "
+                "every batch. Give at least as many rows, or another --seed to read the data from its start."
+            )
+        return cursor | {"batch": -(-cursor["batch"] * before["batch_size"] // batch_size)}
+
+    def check_objective(self, name: str) -> None:
+        before = self.record.data_account.get("objective", name)
+        if name != before and not {name, before} <= _INTERCHANGEABLE:
+            raise UserError(cannot_change(f"objective is {before}", self.folder.path))
+
+    def check_fits(self, fork: RunRecord) -> None:
+        """Refuse a fork that the parent's arrays do not fit, or that has no step to take."""
+        before, now = self.record.options, fork.options
+        has_momentum = {
+            bool(each["optimizer.b1"]) for each in (before, now) if now["optimizer.name"] == "sgd"
+        }
+        for what, differs in {
+            "config.json of the model is another": fork.model_settings != self.record.model_settings,
+            "trained weights (--lora.*, --quantize, --trainable) are others": fork.tuning
+            != self.record.tuning,
+            f"init is {before['init']}": now["init"] != before["init"],
+            f"SGD has {'' if before['optimizer.b1'] else 'no '}momentum": len(has_momentum) > 1,
+        }.items():
+            if differs:
+                raise UserError(cannot_change(what, self.folder.path))
+        if fork.steps <= self.step:
+            raise UserError(
+                f"fork: it would start after step {self.step:,} and end at step {fork.steps:,}. "
+                f"Raise --steps, pass --cooldown, or name an earlier checkpoint ({_listed(self.folder)})."
+            )
+
+    def copy_files(self, run: RunFolder) -> None:
+        write_bytes(run.path / PARENT_CONFIG, self.folder.config.read_bytes())
+        if self.folder.reference.exists():
+            write_bytes(run.reference, self.folder.reference.read_bytes())
+
+
+def in_lanes_of(data: Prepared, cursor: Cursor) -> Prepared:
+    """A stream's place is that of each lane, so a fork with a larger batch keeps their number."""
+    if isinstance(data.recipe, Streamed) and "lanes" in cursor:
+        return replace(data, recipe=data.recipe._replace(lanes=len(cursor["lanes"])))
+    return data
+
+
+def describe_fork(parent: dict[str, Any], cursor: Cursor) -> str:
+    place = (
+        "from its place in the data" if cursor != {"batch": 0} else "from the start of the new data or order"
+    )
+    return f"fork: of {parent['path']} after step {parent['step']:,}, {place}"
+
+
+def _choose_step(folder: RunFolder, record: RunRecord, named: int | None, options: TrainOptions) -> int:
+    """The checkpoint named, or else the newest that has not trained on a step which is to be left out."""
+    first = first_new_skip(record.skip_steps, options.skip_steps or ())
+    steps = [step for step in folder.saved_steps() if named in (None, step)]
+    if not steps:
+        raise UserError(f"fork: there is no complete checkpoint in {options.fork} ({_listed(folder)}).")
+    if first and steps[0] >= first:
+        raise UserError(
+            f"skip_steps: step {first:,} is already in the weights of step {steps[0]:,}. Fork an earlier "
+            f"checkpoint ({_listed(folder)}), or train anew with --skip-steps. "
+            "--checkpoint.keep-every keeps more of them."
+        )
+    return max(step for step in steps if not first or step < first)
+
+
+def _listed(folder: RunFolder) -> str:
+    return f"the run has: {', '.join(map(str, folder.saved_steps())) or 'none'}"
