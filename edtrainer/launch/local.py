@@ -12,7 +12,6 @@ import time
 from collections.abc import Sequence
 from typing import IO, Any
 
-from edtrainer.data.children import cause_of_death
 from edtrainer.io.terminal import say
 from edtrainer.launch.command import Command, at_least, print_commands, subcommand
 from edtrainer.launch.endings import CLEAN, overall_status
@@ -116,6 +115,8 @@ def _relay(errors: IO[bytes], index: int) -> None:
 
 
 def _wait(hosts: list[Host], grace_seconds: float) -> int:
+    from edtrainer.data.children import cause_of_death  # It brings NumPy, which --help does without.
+
     deadline = float("inf")
     reported: set[int] = set()
     while True:
