@@ -1,8 +1,10 @@
 """Options of the optimizer and its learning-rate schedule, and their defaults."""
 
-from typing import TYPE_CHECKING, Literal, Self
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from edtrainer.config.base import Options, option
 from edtrainer.optimizers.rule import OPTIMIZERS, UpdateRule
@@ -92,10 +94,49 @@ class OptimizerOptions(Options):
         """
         return {"min_scale": 1 / OPTIMIZERS[self.name].lr_factor} if self.name == "adafactor" else {}
 
-    def scaled(self, share: float) -> Self:
-        """Return these options with every rate multiplied. The defaults must be filled in first."""
-        return self.model_copy(update={"lr": share * self.rule().lr})
-
     def rule(self) -> UpdateRule:
         """Return the rule that the engine takes. The defaults must be filled in first."""
-        return UpdateRule(**self.model_dump(exclude_none=True))
+        return UpdateRule(**self.model_dump(include=set(OptimizerOptions.model_fields), exclude_none=True))
+
+
+def glob_values(entries: Iterable[str]) -> list[tuple[str, float]]:
+    """Read entries such as `*embed*=1e-5`."""
+    pairs = []
+    for entry in entries:
+        glob, _, text = entry.rpartition("=")
+        with contextlib.suppress(ValueError):
+            if glob.strip() and 0 <= float(text) < 3e38:
+                pairs.append((glob.strip(), float(text)))
+                continue
+        raise ValueError("Give a glob and a number of 0 or more, as in '*embed*=1e-5'")
+    return pairs
+
+
+def _read_globs(value: Any) -> list[str] | None:
+    """Take a mapping, a list, or text with commas. The order matters, so they are stored as a list."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    entries = [
+        entry
+        for part in parts
+        for entry in (
+            [f"{glob}={number}" for glob, number in part.items()]
+            if isinstance(part, Mapping)
+            else str(part).split(",")
+        )
+    ]
+    return None if value is None else [f"{glob}={number}" for glob, number in glob_values(entries)] or None
+
+
+Globs = Annotated[list[str] | None, BeforeValidator(_read_globs)]
+
+
+class TrainOptimizerOptions(OptimizerOptions):
+    lr_by_name: Globs = option(
+        None, "Peak rates by Hugging Face's weight names, as in `'*embed*=1e-5'`. The first match wins."
+    )
+    decay_by_name: Globs = option(None, "Weight decay in the same way; it applies to norms and biases too.")
+
+    def scaled(self, share: float) -> Self:
+        """Return these options with every rate multiplied. The defaults must be filled in first."""
+        own = [f"{glob}={share * lr}" for glob, lr in glob_values(self.lr_by_name or ())]
+        return self.model_copy(update={"lr": share * self.rule().lr, "lr_by_name": own or None})

@@ -9,7 +9,7 @@ from edtrainer.config.base import Options, option
 from edtrainer.config.data import DataOptions, LoaderOptions, TrainDataOptions
 from edtrainer.config.fork import inherited_options
 from edtrainer.config.hosts import HostOptions
-from edtrainer.config.optimizer import OptimizerOptions
+from edtrainer.config.optimizer import TrainOptimizerOptions
 from edtrainer.config.samples import SampleOptions
 from edtrainer.config.steering import SteeringOptions
 from edtrainer.config.tracking import TrackedOptions
@@ -116,7 +116,10 @@ class TrainOptions(
         "8-bit operands for the layers' matmuls, forward and backward: fp8 on GPUs and TPU7x, int8 on "
         "other TPUs. A CPU emulates both.",
     )
-    optimizer: OptimizerOptions = OptimizerOptions()
+    z_loss: float = option(
+        0.0, "Add this times log(Z)^2 to each target's loss, Z being the softmax's sum. PaLM has 1e-4.", ge=0
+    )
+    optimizer: TrainOptimizerOptions = TrainOptimizerOptions()
     preference: PreferenceOptions = PreferenceOptions()
     samples: SampleOptions = SampleOptions()
     hosts: HostOptions = HostOptions()

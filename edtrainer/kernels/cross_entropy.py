@@ -38,12 +38,15 @@ def token_loss(
     softcap: float | None = None,
     train_head: bool = True,
     matmul_dtype: str | None = None,
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    z_loss: float = 0.0,
+) -> tuple[Float[Array, ""], ...]:
     """Cross-entropy summed over weighted tokens, and the weight of those whose target is the likeliest.
 
-    The first is differentiable in `hidden`, and in `head` if it trains.
+    The first is differentiable in `hidden`, and in `head` if it trains. With `z_loss`, it also holds
+    z_loss x log(Z)^2 for each token, and a third sum says how much that is.
     """
-    return _summed(_Settings(mesh, chunk, softcap, train_head, matmul_dtype), hidden, head, targets, weights)
+    settings = _Settings(mesh, chunk, softcap, train_head, matmul_dtype, z_loss)
+    return _summed(settings, hidden, head, targets, weights)
 
 
 def token_losses(
@@ -71,6 +74,7 @@ class _Settings(NamedTuple):
     train_head: bool
     # Only a CPU heeds it, and only bfloat16: the head never takes 8-bit operands.
     matmul_dtype: str | None
+    z_loss: float = 0.0
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -85,7 +89,7 @@ def _summed_forward(settings: _Settings, hidden: Array, head: Array, targets: Ar
 
 
 def _summed_backward(settings: _Settings, gradients: list, scales: tuple) -> tuple:
-    scale, _ = scales
+    scale = scales[0]
     return *jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients), None, None
 
 
@@ -111,7 +115,7 @@ _each.defvjp(_each_forward, _each_backward)
 def _sharded(
     settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array, with_gradients: bool
 ) -> tuple:
-    """The tokens' (losses, hits), and the weighted loss's gradients in `hidden` and `head`, or None."""
+    """The tokens' (losses, hits, any z-loss), and the weighted loss's gradients, or None for each."""
     token_spec = compute_spec(("batch", "seq"), targets.shape, free_sizes(settings.mesh))
     stored, used = weight_specs(("vocab", "hidden"), head.shape, settings.mesh)
     token_axes, vocab_axes = mesh_axes(token_spec), mesh_axes(used)
@@ -159,7 +163,7 @@ def _chunked(
     head = held(head)
 
     def one_chunk(index: Array, carry: tuple) -> tuple:
-        (losses, hits), d_hidden, d_head = carry
+        per_token, d_hidden, d_head = carry
         part, target, weight = (
             lax.dynamic_slice_in_dim(array, index * chunk, chunk) for array in (hidden, targets, weights)
         )
@@ -170,28 +174,38 @@ def _chunked(
             (jnp.exp(shifted).sum(-1), jnp.where(is_target, logits, 0).sum(-1)), vocab_axes
         )
         loss = jnp.where(weight != 0, jnp.log(total) - (chosen - peak), 0)
-        losses = lax.dynamic_update_slice_in_dim(losses, loss, index * chunk, 0)
-        hits = lax.dynamic_update_slice_in_dim(hits, chosen >= peak, index * chunk, 0)
+        found: tuple = (loss, chosen >= peak)
+        if settings.z_loss:
+            log_z = jnp.log(total) + peak
+            penalty = settings.z_loss * log_z**2
+            found = (loss + penalty, chosen >= peak, penalty)
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=index * chunk, axis=0)
+        per_token = jax.tree.map(write, per_token, found)
         if d_hidden is None:
-            return (losses, hits), None, None
-        d_logits = (jnp.exp(shifted) / total[:, None] - is_target) * weight[:, None]
+            return per_token, None, None
+        softmax = jnp.exp(shifted) / total[:, None]
+        if settings.z_loss:
+            softmax *= 1 + 2 * settings.z_loss * log_z[:, None]
+        d_logits = (softmax - is_target) * weight[:, None]
         d_logits = through_cap(d_logits, logits, settings.softcap).astype(part.dtype)
         # Made once. Otherwise the compiler works the exponentials into both matmuls, tile by tile.
         d_logits = lax.optimization_barrier(held(d_logits))
         d_part = multiply("tv,vd->td", d_logits, head).astype(part.dtype)
         d_hidden = lax.dynamic_update_slice_in_dim(d_hidden, d_part, index * chunk, 0)
         if d_head is None:
-            return (losses, hits), d_hidden, None
+            return per_token, d_hidden, None
         if on_cpu:
-            return (losses, hits), d_hidden, d_head + multiply("dt,tv->dv", held(part.T), d_logits)
-        return (losses, hits), d_hidden, d_head + multiply("tv,td->vd", d_logits, part)
+            return per_token, d_hidden, d_head + multiply("dt,tv->dv", held(part.T), d_logits)
+        return per_token, d_hidden, d_head + multiply("tv,td->vd", d_logits, part)
 
     # All devices make the same number of trips, since the trips hold collectives.
     chunks = lax.pmax(
         -(-jnp.count_nonzero(weights) // chunk), token_axes + ("dp", REPLICAS) * is_in_replica()
     )
     zeros = (
-        (jnp.zeros(len(hidden), jnp.float32), jnp.zeros(len(hidden), bool)),
+        tuple(
+            jnp.zeros(len(hidden), kind) for kind in ("float32", bool, "float32")[: 2 + bool(settings.z_loss)]
+        ),
         jnp.zeros_like(hidden) if with_gradients else None,
         jnp.zeros(head.shape[:: -1 if on_cpu else 1], jnp.float32)
         if with_gradients and settings.train_head

@@ -45,9 +45,9 @@ class Policy:
         """Cross-entropy summed over weighted tokens. `weights` must not depend on the model."""
         return self.summed_loss_and_hits(weights)[0]
 
-    def summed_loss_and_hits(self, weights: PerToken) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        """The same, and the summed weight of the tokens whose target is the model's likeliest."""
-        return self._with_head(cross_entropy.token_loss, weights)
+    def summed_loss_and_hits(self, weights: PerToken, z_loss: float = 0.0) -> tuple[Float[Array, ""], ...]:
+        """The same, the summed weight of the tokens whose target is the model's likeliest, and any z-loss."""
+        return self._with_head(partial(cross_entropy.token_loss, z_loss=z_loss), weights)
 
     def token_losses(self, mask: PerToken) -> PerToken:
         """Each token's cross-entropy where `mask` is not 0, and 0 elsewhere."""

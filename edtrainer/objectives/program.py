@@ -15,7 +15,7 @@ from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.objectives.reference_table import as_arrays
 from edtrainer.optimizers.rule import UpdateRule
-from edtrainer.optimizers.updates import ParameterKind, build_optimizer
+from edtrainer.optimizers.updates import OwnRates, ParameterKind, build_optimizer
 from edtrainer.sharding.rules import replicated
 
 
@@ -42,10 +42,11 @@ def train_program(
     seq_len: int,
     micro_batches: int,
     objective: Objective | None = None,
+    own_rates: OwnRates | None = None,
 ) -> TrainProgram:
     mesh, objective = decoder.mesh, objective or LanguageModel()
     kinds = {name: ParameterKind(weight.role, weight.stacked) for name, weight in decoder.trained.items()}
-    optimizer = build_optimizer(rule, kinds)
+    optimizer = build_optimizer(rule, kinds, own_rates)
     state = abstract_state(abstract(decoder.trained, mesh), optimizer, mesh)
     frozen = abstract(decoder.frozen, mesh)
     for name, array in as_arrays({}).items() if objective.needs_reference else ():

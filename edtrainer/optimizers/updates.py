@@ -1,10 +1,11 @@
 """Optimizers from Optax, applied so that stacking layers does not change what they do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 from edtrainer.optimizers.rule import UpdateRule
@@ -24,12 +25,25 @@ class ParameterKind:
     stacked: int
 
 
-def build_optimizer(rule: UpdateRule, kinds: Mapping[str, ParameterKind]) -> optax.GradientTransformation:
+class OwnRates(NamedTuple):
+    """For some parameters, an array that broadcasts over the parameter. Where it is NaN, the rule applies."""
+
+    lr: Mapping[str, np.ndarray] = {}
+    decay: Mapping[str, np.ndarray] = {}
+
+
+def build_optimizer(
+    rule: UpdateRule, kinds: Mapping[str, ParameterKind], own: OwnRates | None = None
+) -> optax.GradientTransformation:
     """Build the optimizer with its clipping, decay and schedule. `update` takes the steps taken as `step`."""
     directions = {name: _direction(rule, kind) for name, kind in kinds.items()}
-    decays = {name: kind.role in ("matrix", "embedding") for name, kind in kinds.items()}
+    own = own or OwnRates()
+    decays: dict[str, Any] = {
+        name: rule.weight_decay * (kind.role in ("matrix", "embedding")) for name, kind in kinds.items()
+    }
+    decays |= {name: np.nan_to_num(values, nan=decays[name]) for name, values in own.decay.items()}
+    peaks = {name: np.nan_to_num(values, nan=rule.lr) for name, values in own.lr.items()}
     clip = optax.clip_by_global_norm(rule.clip_norm) if rule.clip_norm else optax.identity()
-    decay = optax.add_decayed_weights(rule.weight_decay, decays)
 
     def init(params: Arrays) -> Arrays:
         return {name: directions[name].init(param) for name, param in params.items()}
@@ -38,12 +52,14 @@ def build_optimizer(rule: UpdateRule, kinds: Mapping[str, ParameterKind]) -> opt
         gradients: Arrays, state: Arrays, params: Arrays = None, **extra: Any
     ) -> tuple[Arrays, Arrays]:
         gradients, _ = clip.update(gradients, optax.EmptyState())
+        # The engine's step, not a count in the state, so that a skipped step does not shift the schedule.
+        share = learning_rate(replace(rule, lr=1.0), extra["step"])
         updates, new_state = {}, {}
         for name, param in params.items():
-            updates[name], new_state[name] = directions[name].update(gradients[name], state[name], param)
-        updates, _ = decay.update(updates, decay.init(params), params)
-        # The engine's step, not a count in the state, so that a skipped step does not shift the schedule.
-        return optax.tree.scale(-learning_rate(rule, extra["step"]), updates), new_state
+            direction, new_state[name] = directions[name].update(gradients[name], state[name], param)
+            decayed = direction + decays[name] * param if np.any(decays[name]) else direction
+            updates[name] = -(peaks.get(name, rule.lr) * share) * decayed
+        return updates, new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -20,6 +20,7 @@ from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.program import TrainProgram, train_program
 from edtrainer.objectives.registry import find_objective, objective_name
 from edtrainer.optimizers.rule import UpdateRule
+from edtrainer.optimizers.updates import OwnRates
 from edtrainer.planning.advice import close_call, nothing_fits
 from edtrainer.planning.chips import GIB, Machine, known_chip
 from edtrainer.planning.detect import detect_machine
@@ -63,8 +64,11 @@ class Placement:
         chip = known_chip(self.decoder.mesh.devices.flat[0].device_kind)
         return chip.flops * self.machine.chips if chip else None
 
-    def program(self, rule: UpdateRule, objective: Objective | None = None) -> TrainProgram:
-        return train_program(self.decoder, rule, self.batch_size, self.seq_len, self.micro_batches, objective)
+    def program(
+        self, rule: UpdateRule, objective: Objective | None = None, own_rates: OwnRates | None = None
+    ) -> TrainProgram:
+        sizes = self.batch_size, self.seq_len, self.micro_batches
+        return train_program(self.decoder, rule, *sizes, objective, own_rates)
 
     def batches(self, loader: Loader, data: Prepared, **order: Any) -> HostBatches:
         return HostBatches(loader, data, self.decoder.mesh, self.batch_size, **order)

@@ -16,12 +16,15 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.interface import Objective
+from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.objectives.registry import find_objective, objective_name, row_spec
+from edtrainer.optimizers.updates import OwnRates
 from edtrainer.planning.placement import Placement, place
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
 from edtrainer.runs.folder import RunFolder, RunRecord
 from edtrainer.sharding.hosts import Hosts
+from edtrainer.training.by_name import own_rates
 from edtrainer.training.callbacks import load_callbacks
 from edtrainer.training.fork import Parent, describe_fork, in_lanes_of
 from edtrainer.training.resume import (
@@ -53,6 +56,7 @@ class Setup:
     objective: Objective
     samples: Samples | None
     callbacks: list[Any]
+    own_rates: OwnRates
 
     def describe(self) -> list[str]:
         optimizer, steps, rows = self.options.optimizer, self.record.steps, self.data.rows
@@ -136,7 +140,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
             data_start = parent.place_in(data, options, placement.batch_size)
         data, start = in_lanes_of(data, data_start), forked["step"] if forked else 0
         steps = run_steps(options, data.rows, placement.batch_size, start, data_start["batch"])
-        objective = find_objective(objective_name(options.objective, data.shape), settled.options.preference)
+        objective = _objective(settled.options, data)
         settled.fill({f"preference.{name}": value for name, value in objective.preference.items()})
         fine_tuning_lr = objective.learning_rate if options.init == "pretrained" else None
         defaults = settled.options.optimizer.defaults(steps, fine_tuning_lr, bool(tuning.frozen_dtype))
@@ -149,6 +153,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
             )
         if options.cooldown:
             options = cooled_down(options, start, steps)
+        rates = own_rates(options.optimizer, source.architecture, placement.decoder.trained)
     if source.architecture.config.unused_dropout:
         warn("the model's config asks for dropout, which edtrainer does not apply.")
     model = past if past and source.name != options.model else None
@@ -183,6 +188,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         objective,
         samples,
         callbacks,
+        rates,
     )
     hosts.require_same(setup.facts())
     if earlier:
@@ -193,6 +199,15 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     if message := misfit(options.optimizer.rule(), past, taken, steps):
         warn(message)
     return setup
+
+
+def _objective(options: TrainOptions, data: Prepared) -> Objective:
+    objective = find_objective(objective_name(options.objective, data.shape), options.preference)
+    if isinstance(objective, LanguageModel):
+        objective.z_loss = options.z_loss
+    elif options.z_loss:
+        raise UserError(f"z_loss has no effect with the objective {objective.name}. Leave it out.")
+    return objective
 
 
 def _check_standings(options: TrainOptions, evaluates: bool) -> None:

@@ -108,7 +108,7 @@ class Training:
     def train(self, load: Load | None) -> None:
         setup, run, options, placement = self.setup, self.run, self.setup.options, self.setup.placement
         rule = options.optimizer.rule()
-        program = placement.program(rule, setup.objective)
+        program = placement.program(rule, setup.objective, setup.own_rates)
         run.say("compiling")
         with ThreadPoolExecutor(1) as thread:
             compiling = None if setup.objective.needs_reference else thread.submit(program.compile)

@@ -129,3 +129,18 @@ def test_tokens_that_are_not_targets_never_meet_the_head():
     hidden[weights == 0] = np.nan
     loss, (_, d_head) = with_gradients(token_loss, mesh_of(), 7)(hidden, head, targets, weights)
     assert np.isfinite(loss) and np.isfinite(d_head).all()
+
+
+def test_z_loss_and_its_gradients_match_the_formula():
+    def ours(*arrays):
+        total, _, penalty = cross_entropy.token_loss(*arrays, mesh_of(fsdp=2, tp=2), 7, 3.0, z_loss=0.1)
+        return total, penalty
+
+    def formula(hidden, head, targets, weights):
+        penalty = jnp.sum(0.1 * jax.nn.logsumexp(3 * jnp.tanh(hidden @ head.T / 3), -1) ** 2 * weights)
+        return plain_loss(hidden, head, targets, weights, 3.0) + penalty, penalty
+
+    got, expected = (
+        jax.jit(jax.value_and_grad(f, (0, 1), has_aux=True))(*inputs(0, 0.6)) for f in (ours, formula)
+    )
+    assert_same(got, expected)
