@@ -7,6 +7,7 @@ from pydantic import model_validator
 
 from edtrainer.config.base import Options, option
 from edtrainer.config.data import DataOptions, LoaderOptions, TrainDataOptions
+from edtrainer.config.evaluation import MeasureOptions
 from edtrainer.config.fork import inherited_options
 from edtrainer.config.hosts import HostOptions
 from edtrainer.config.optimizer import TrainOptimizerOptions
@@ -90,7 +91,13 @@ class _TrainTarget(Options):
 
 
 class TrainOptions(
-    SteeringOptions, TrackedOptions, TuningOptions, ComputeOptions, TrainDataOptions, _TrainTarget
+    SteeringOptions,
+    TrackedOptions,
+    MeasureOptions,
+    TuningOptions,
+    ComputeOptions,
+    TrainDataOptions,
+    _TrainTarget,
 ):
     ALTERNATIVES: ClassVar = ("steps", "epochs", "cooldown")
 
@@ -153,10 +160,22 @@ class _SavedModel(Options):
     )
 
 
-class EvaluateOptions(ComputeOptions, DataOptions, _SavedModel):
+class EvaluateOptions(MeasureOptions, ComputeOptions, DataOptions, _SavedModel):
+    against: str | None = option(
+        None,
+        "A base model to compare with on the same examples, in any form that `model` takes. For preference "
+        "pairs it is also the reference policy.",
+        min_length=1,
+    )
     preference: PreferenceOptions = PreferenceOptions()
     loader: LoaderOptions = LoaderOptions()
     hosts: HostOptions = HostOptions()
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if self.data is None and not self.tasks:
+            raise ValueError("data is required. Pass --data or --tasks, or set one in the --config file.")
+        return self
 
 
 class ExportOptions(_SavedModel):

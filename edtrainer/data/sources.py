@@ -4,7 +4,8 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -166,25 +167,33 @@ class _Finder:
         """`datasets` knows which files make up a split; our readers then treat them like any others."""
         import datasets
 
-        # Left on, these call two more servers, for a download counter and for column types.
-        side_calls = {
-            name: getattr(datasets.config, name)
-            for name in ("HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT")
-        }
-        vars(datasets.config).update(dict.fromkeys(side_calls, False))
         try:
-            splits = dict(datasets.load_dataset_builder(name, self.subset).config.data_files)
+            with no_side_calls():
+                splits = dict(datasets.load_dataset_builder(name, self.subset).config.data_files)
         except Exception as error:
             raise UserError(
                 f"{name}: there is no such file or folder, and the Hugging Face Hub did not give it as a "
                 f"data set ({' '.join(str(error).split()):.400}).\nCheck the spelling and the network. Name "
                 "a configuration with --subset. A gated or private data set needs `hf auth login`."
             ) from error
-        finally:
-            vars(datasets.config).update(side_calls)
         urls = self._choose(name, {str(split): urls for split, urls in splits.items()})
         with files.explained(name, "list this data set"):
             return [_remote_file(url, files.filesystem(url).info(url)) for url in urls]
+
+
+@contextmanager
+def no_side_calls() -> Iterator[None]:
+    """Keep `datasets` from calling two more servers, for a download counter and for column types."""
+    import datasets
+
+    before = {
+        name: getattr(datasets.config, name) for name in ("HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT")
+    }
+    vars(datasets.config).update(dict.fromkeys(before, False))
+    try:
+        yield
+    finally:
+        vars(datasets.config).update(before)
 
 
 def _saved_files(folder: str, inside: dict[str, File], prefix: str = "") -> list[File]:

@@ -1,15 +1,14 @@
-"""One pass over evaluation data, for `eval` and for training's periodic evaluation."""
+"""The loss on held-out data, over all of it and for each source."""
 
 from collections.abc import Callable, Iterator
 
 from edtrainer.data.prepare import Prepared
 from edtrainer.engine.compiler import compile_step
-from edtrainer.engine.evaluation import mean_outcome
-from edtrainer.engine.feed import Feed
+from edtrainer.engine.evaluation import mean_outcome, summed_outcome
 from edtrainer.engine.reporter import Record
 from edtrainer.engine.step import make_eval_step
-from edtrainer.engine.stopping import StopRequest
 from edtrainer.engine.terms import Outcome
+from edtrainer.evaluation.sources import by_source
 from edtrainer.loader.client import Loader
 from edtrainer.models.weights import Params, abstract
 from edtrainer.objectives.interface import Objective
@@ -27,9 +26,9 @@ class Evaluator:
         objective: Objective,
         frozen: Params,
     ) -> None:
-        self._placement, self._loader, self._data, self._hosts = placement, loader, data, hosts
-        self._frozen = frozen
-        self.batches = data.rows and -(-data.rows // placement.batch_size)
+        self._placement, self._loader, self._frozen = placement, loader, frozen
+        self._sources = by_source(data)
+        self.batches = sum(-(-account.rows // placement.batch_size) for account in data.accounts)
         decoder, mesh = placement.decoder, placement.decoder.mesh
         step = make_eval_step(objective.loss_fn(decoder, training=False), mesh, placement.micro_batches)
         batch = objective.abstract_batch(placement.batch_size, placement.seq_len, mesh)
@@ -37,22 +36,17 @@ class Evaluator:
         # A host that takes longer to compile has not stalled.
         hosts.gather()
 
-    def run(
-        self, params: Params, stop: StopRequest | None = None, progress: Callable[[int], None] | None = None
-    ) -> Record | None:
-        """The mean loss and the counts, or None if a stop was requested on the way."""
-        source = self._placement.batches(self._loader, self._data, seed=0, shuffle=False, epochs=1)
+    def run(self, params: Params, tick: Callable[[], None]) -> Record:
+        """Return the means and the counts. With several sources, each has its own too, as `name/loss`."""
 
-        def outcomes(batches: Feed) -> Iterator[Outcome]:
-            for done, (batch, _) in enumerate(batches, 1):
-                yield self._step(params, self._frozen, batch)
-                if stop is None:
-                    self._hosts.dispatched += 1
-                elif stop.poll():
-                    return
-                if progress:
-                    progress(done)
+        def outcomes(data: Prepared) -> Iterator[Outcome]:
+            with self._placement.batches(self._loader, data, seed=0, shuffle=False, epochs=1).feed() as feed:
+                for batch, _ in feed:
+                    yield self._step(params, self._frozen, batch)
+                    tick()
 
-        with source.feed() as batches:
-            result = mean_outcome(outcomes(batches))
-        return None if stop and stop.agreed else result
+        totals = {name: summed_outcome(outcomes(data)) for name, data in self._sources.items()}
+        record = mean_outcome(totals.values())
+        for name, total in totals.items() if len(totals) > 1 else ():
+            record |= {f"{name}/{field}": value for field, value in mean_outcome([total]).items()}
+        return record

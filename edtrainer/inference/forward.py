@@ -4,7 +4,8 @@ Shapes are rounded up to a few buckets, and the head takes a chunk of tokens at 
 compiled, and no device holds all the logits.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -16,12 +17,13 @@ from jaxtyping import Array, Bool, Float, Int
 from edtrainer.kernels.cross_entropy import chunk_tokens
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params
-from edtrainer.sharding.hosts import Hosts
 from edtrainer.sharding.mesh import batch_shards, platform_of
 from edtrainer.sharding.rules import constrain
 
 Hidden = Float[Array, "batch seq hidden"]
 Chunk = Int[Array, "batch chunk"]
+# Called after each batch.
+Tick = Callable[[], None]
 
 
 def seq_bucket(length: int) -> int:
@@ -30,11 +32,11 @@ def seq_bucket(length: int) -> int:
 
 
 def all_logits(
-    decoder: Decoder, params: Params, ids: Int[np.ndarray, "batch seq"], batch_size: int, hosts: Hosts
+    decoder: Decoder, params: Params, ids: Int[np.ndarray, "batch seq"], batch_size: int, tick: Tick
 ) -> Float[np.ndarray, "batch seq vocab"]:
     """Return the logits after each token, gathered on the host."""
     logits, length = np.empty((*ids.shape, decoder.config.vocab), np.float32), ids.shape[1]
-    for members, hidden in _batches(decoder, params, list(ids), batch_size, hosts):
+    for members, hidden in _batches(decoder, params, list(ids), batch_size, tick):
         chunk = _chunk_length(decoder, len(hidden), hidden.shape[1])
         for start in range(0, length, chunk):
             at = np.tile(np.arange(start, start + chunk, dtype=np.int32), (len(hidden), 1))
@@ -49,30 +51,39 @@ def token_scores(
     prompts: Sequence[list[int]],
     continuations: Sequence[list[int]],
     batch_size: int,
-    hosts: Hosts,
+    tick: Tick,
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """Return each continuation's log-probability for each token, and whether that token is the likeliest."""
-    inputs = [(prompt + rest)[:-1] or prompt for prompt, rest in zip(prompts, continuations, strict=True)]
-    scores = {}
-    for members, hidden in _batches(decoder, params, inputs, batch_size, hosts):
+    # Continuations that differ only in their last token, such as a question's choices, share a pass.
+    sharing = defaultdict(list)
+    for member, (prompt, rest) in enumerate(zip(prompts, continuations, strict=True)):
+        sharing[tuple((prompt + rest)[:-1] or prompt)].append(member)
+    groups = list(sharing.values())
+    scores: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    for inputs, hidden in _batches(decoder, params, list(sharing), batch_size, tick):
+        places, ends = {}, [0] * len(inputs)
+        for row, member in ((row, member) for row, each in enumerate(inputs) for member in groups[each]):
+            places[member] = row, slice(ends[row], ends[row] + len(continuations[member]))
+            ends[row] += len(continuations[member])
         chunk = _chunk_length(decoder, len(hidden) // batch_shards(decoder.mesh.shape), hidden.shape[1])
-        longest = max(1, *(len(continuations[member]) for member in members))
+        longest = max(1, *ends)
         at, targets = np.zeros((2, len(hidden), longest + -longest % chunk), np.int32)
-        for row, member in enumerate(members):
-            count = len(continuations[member])
-            at[row, :count] = len(prompts[member]) - 1 + np.arange(count)
-            targets[row, :count] = continuations[member]
+        for member, place in places.items():
+            at[place] = len(prompts[member]) - 1 + np.arange(len(continuations[member]))
+            targets[place] = continuations[member]
         pieces = zip(*(np.split(array, at.shape[1] // chunk, axis=1) for array in (at, targets)), strict=True)
         made = [_chunk_scores(decoder, params, hidden, *piece) for piece in pieces]
         log_probs, greedy = (np.concatenate(each, axis=1) for each in zip(*made, strict=True))
-        for row, member in enumerate(members):
-            count = len(continuations[member])
-            scores[member] = log_probs[row, :count], greedy[row, :count]
-    return [scores[member] for member in range(len(inputs))]
+        scores |= {member: (log_probs[place], greedy[place]) for member, place in places.items()}
+    return [scores[member] for member in range(len(prompts))]
 
 
 def _batches(
-    decoder: Decoder, params: Params, inputs: Sequence[list[int] | np.ndarray], batch_size: int, hosts: Hosts
+    decoder: Decoder,
+    params: Params,
+    inputs: Sequence[Sequence[int] | np.ndarray],
+    batch_size: int,
+    tick: Tick,
 ) -> Iterator[tuple[list[int], Hidden]]:
     """Yield which inputs each batch holds, and its final hidden states."""
     sizes = decoder.mesh.shape
@@ -87,7 +98,7 @@ def _batches(
         for row, member in enumerate(members):
             tokens[row, : len(inputs[member])], segments[row, : len(inputs[member])] = inputs[member], 1
         yield members, _hidden(decoder, params, tokens, segments)
-        hosts.dispatched += 1
+        tick()
 
 
 @partial(jax.jit, static_argnames="decoder")

@@ -87,7 +87,9 @@ class Model:
                     raise UserError(f"ids: the shape is {list(ids.shape)}. Give at least one token.")
                 _check_length(self._opened.config, ids.shape[1], "ids")
             hosts.require_same({"ids": checksums.digest(ids.shape, ids.tobytes())})
-            return forward.all_logits(self._forward_decoder, self.params, ids, self._batch_size, hosts)
+            return forward.all_logits(
+                self._forward_decoder, self.params, ids, self._batch_size, hosts.count_dispatch
+            )
 
     def score(self, prompts: Any, continuations: Any, *, chat: bool = False) -> list[Score]:
         """Return the log-probability of each continuation after its prompt. Both are texts or ids."""
@@ -98,7 +100,7 @@ class Model:
             if not contexts:
                 return []
             scored = forward.token_scores(
-                self._forward_decoder, self.params, contexts, targets, self._batch_size, hosts
+                self._forward_decoder, self.params, contexts, targets, self._batch_size, hosts.count_dispatch
             )
             for number, (log_probs, _) in enumerate(scored, 1):
                 if not np.isfinite(log_probs).all():
@@ -127,7 +129,7 @@ class Model:
     def answer(self, answering: Answering, hosts: Hosts, watch: Watcher | None = None) -> GenerateResult:
         """Generate for prompts that are already checked, and agreed among the hosts."""
         for answers in answering.run(self._decoder, self.params, self._batch_size):
-            hosts.dispatched += 1
+            hosts.count_dispatch()
             if watch and hosts.is_leader:
                 watch(answering.prompts, answers)
         completions = []

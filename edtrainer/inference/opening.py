@@ -30,7 +30,7 @@ class OpenedModel:
             tokenizer=options.tokenizer, chat_template=options.chat_template, cache_dir=options.cache_dir
         )
         today = datetime.date.fromisoformat(hosts.from_leader(lambda: str(datetime.date.today())))
-        self._date = options.template_date or today
+        self.date = options.template_date or today
         with hosts.together():
             use_compile_cache(self._data_options.cache_path)
             self.source = ModelSource.open(options.model)
@@ -42,7 +42,7 @@ class OpenedModel:
         return self.source.fit_tokenizer(tokenizer_for(self._data_options, self.source.files))
 
     def encoder(self, chat: bool, system: str | None = None) -> PromptEncoder:
-        return PromptEncoder(self.tokenizer, chat, system, self._date)
+        return PromptEncoder(self.tokenizer, chat, system, self.date)
 
     def require_template(self) -> None:
         if "default" not in self.tokenizer.templates:

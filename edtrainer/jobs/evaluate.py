@@ -1,31 +1,68 @@
-"""The `eval` job: a model's mean loss per target token."""
+"""The `eval` job: a model's loss, scores and tasks, alone or against a base model."""
 
+import itertools
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from edtrainer.config.load import ConfigFile
 from edtrainer.config.saved_model import load_beside_training
-from edtrainer.config.training import EvaluateOptions
-from edtrainer.data.prepare import prepare_evaluation
+from edtrainer.config.training import EvaluateOptions, MeshOptions
+from edtrainer.data.prepare import Prepared, prepare_evaluation
+from edtrainer.engine.reporter import Record
+from edtrainer.evaluation.comparison import Comparer, Comparison, compare_tasks
 from edtrainer.evaluation.held_out import Evaluator
-from edtrainer.inference.model import Model
+from edtrainer.evaluation.measures import Measures
+from edtrainer.evaluation.preference_run import choose_objective, starting_weights
+from edtrainer.evaluation.sources import by_source
+from edtrainer.evaluation.subject import Subject
 from edtrainer.inference.opening import OpenedModel
 from edtrainer.io.errors import RunFailed, UserError
 from edtrainer.io.terminal import say
 from edtrainer.loader.client import Loader
+from edtrainer.models.hf.loading import WeightSource
 from edtrainer.models.tuning.tuning import Tuning
-from edtrainer.objectives.registry import find_objective, objective_name, row_spec
-from edtrainer.planning.placement import place
+from edtrainer.models.weights import Params
+from edtrainer.objectives.interface import Objective
+from edtrainer.objectives.registry import row_spec
+from edtrainer.planning.placement import Placement, place
+from edtrainer.sharding.hosts import Hosts
 from edtrainer.sharding.joining import joined
 from edtrainer.tracking.progress import ProgressDisplay
+from edtrainer.training.reference_pass import ReferencePass
 
 
 @dataclass(frozen=True)
 class EvalResult:
-    loss: float
-    label_tokens: int
+    # These three are None with tasks and no data.
+    loss: float | None
+    label_tokens: int | None
     examples: int | None
+    # All that was measured, named as in a run's `eval` line.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    against: Comparison | None = None
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A model whose weights are checked and planned for, but not read."""
+
+    weights: WeightSource
+    placement: Placement
+
+    @classmethod
+    def of(cls, weights: WeightSource, settings: EvaluateOptions, seq_len: int) -> "_Placed":
+        return cls(weights, place(settings, weights.architecture.config, seq_len, Tuning(weights.dtype)))
+
+    def beside(self, weights: WeightSource, settings: EvaluateOptions) -> "_Placed":
+        """Plan another model for the same mesh and batches."""
+        placement, layout = self.placement, self.placement.choice.layout
+        same = {"mesh": MeshOptions(**layout.mesh), "micro_batch_size": layout.micro_batch_size}
+        settings = settings.model_copy(update=same | {"batch_size": placement.batch_size})
+        return self.of(weights, settings, placement.seq_len)
+
+    def read(self) -> Params:
+        return self.weights.frozen(self.placement.decoder.tuning, self.placement.decoder.mesh)
 
 
 def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
@@ -35,25 +72,91 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
         with hosts.together():
             rows = row_spec(settings.objective)
         opened = OpenedModel(settings, hosts)
+        opened_base = _open_base(settings, opened, hosts)
         with hosts.together():
             seq_len, tokenizer = opened.source.row_length(settings.seq_len), opened.tokenizer
-            weights = opened.source.weights()
-            placement = place(settings, opened.config, seq_len, Tuning(weights.dtype))
-        data = hosts.leader_first(lambda: prepare_evaluation(settings, tokenizer, seq_len, rows))
-        objective = find_objective(objective_name(settings.objective, data.shape), settings.preference)
-        if objective.needs_reference:
-            raise UserError(
-                f"The loss of the objective {objective.name} needs the model that a run started from. "
-                "Give these rows to `train` as --eval-data, or pass an --objective that needs no reference."
-            )
+            model = _Placed.of(opened.source.weights(), settings, seq_len)
+            base = opened_base and model.beside(opened_base.source.weights(), settings)
+        data = objective = reference = None
+        if settings.data is not None:
+            data = hosts.leader_first(lambda: prepare_evaluation(settings, tokenizer, seq_len, rows))
+        with hosts.together():
+            if data and (objective := choose_objective(settings, data.shape)).needs_reference:
+                reference = base or model.beside(
+                    starting_weights(settings.model, opened, objective), settings
+                )
+            measures = Measures(settings, data, rows, opened.source, tokenizer, opened.date)
+        placement = model.placement
         facts = opened.facts(placement.decoder, placement.batch_size) | asdict(placement.choice.layout)
-        hosts.require_same(facts | {"data": data.fingerprint, "dtype": placement.work.stated_dtype})
-        say("\n".join([*data.describe(), *placement.describe()]))
-        model = Model(opened, weights, placement.decoder, placement.batch_size, settings.attention)
-        evaluator = Evaluator(placement, loader, data, hosts, objective, model.params)
-        with ProgressDisplay("batch", 0, evaluator.batches) as display:
-            result = evaluator.run({}, progress=display.advance if hosts.is_leader else None)
-    assert result is not None
-    if not math.isfinite(result["loss"]):
-        raise RunFailed(f"The loss of {settings.model} is {result['loss']}. Its weights may be damaged.")
-    return EvalResult(result["loss"], result["label_tokens"], data.examples)
+        facts |= {"data": data and data.fingerprint, "scores and tasks": measures.fingerprint}
+        facts |= {"against": opened_base and opened_base.facts(placement.decoder, placement.batch_size)}
+        hosts.require_same(facts | {"dtype": placement.work.stated_dtype})
+        say("\n".join([*(data.describe() if data else []), *measures.describe(), *placement.describe()]))
+
+        # First, so that the reference's weights are gone before the model's are read.
+        table = _reference_table(reference, data, loader, hosts) if reference and data else {}
+        subject = Subject.of(placement.decoder, model.read(), hosts)
+        metrics = _loss(subject, table, placement, loader, data, objective) if data and objective else {}
+        if not math.isfinite(metrics.get("loss", 0)):
+            raise hosts.shared(
+                RunFailed(f"The loss of {settings.model} is {metrics['loss']}. Its weights may be damaged.")
+            )
+        measured, comparison = measures.run(subject), None
+        if base and settings.against:
+            say(f"comparing with {settings.against}")
+            other = Subject.of(base.placement.decoder, base.read(), hosts)
+            before, comparer = measures.run(other), Comparer(other, subject, placement, loader, tokenizer)
+            sources = comparer.sources(data, before, measured) if data else {}
+            comparison = Comparison(settings.against, sources, compare_tasks(before, measured))
+    counts = metrics.get("label_tokens"), data.examples if data else None
+    return EvalResult(metrics.get("loss"), *counts, metrics | measured.fields(), comparison)
+
+
+def _open_base(settings: EvaluateOptions, opened: OpenedModel, hosts: Hosts) -> OpenedModel | None:
+    if not settings.against:
+        return None
+    try:
+        base = OpenedModel(settings.model_copy(update={"model": settings.against}), hosts)
+        with hosts.together():
+            base.source.row_length(opened.source.row_length(settings.seq_len))
+            theirs = base.tokenizer.backend.get_vocab()
+    except UserError as error:
+        raise hosts.shared(UserError(f"against: {str(error).removeprefix('model: ')}")) from None
+    with hosts.together():
+        if theirs != opened.tokenizer.backend.get_vocab():
+            raise UserError(
+                f"against: {settings.against} has another vocabulary than {settings.model}, so their tokens "
+                "cannot be compared. Give the model that it was tuned from, or evaluate each alone."
+            )
+    return base
+
+
+def _reference_table(reference: _Placed, data: Prepared, loader: Loader, hosts: Hosts) -> Params:
+    say("scoring the answers with the reference policy")
+    table = ReferencePass(None, None, reference.placement, hosts, reference.read)
+    for part in by_source(data).values():
+        with reference.placement.batches(loader, part, seed=0, shuffle=False, epochs=1).feed() as feed:
+            for batch, _ in feed:
+                table.add(batch)
+    return table.table()
+
+
+def _loss(
+    subject: Subject,
+    table: Params,
+    placement: Placement,
+    loader: Loader,
+    data: Prepared,
+    objective: Objective,
+) -> Record:
+    hosts = subject.hosts
+    evaluator = Evaluator(placement, loader, data, hosts, objective, subject.params | table)
+    with ProgressDisplay("batch", 0, evaluator.batches) as display:
+        done = itertools.count(1)
+
+        def tick() -> None:
+            hosts.count_dispatch()
+            if hosts.is_leader:
+                display.advance(next(done))
+
+        return evaluator.run({}, tick)

@@ -10,10 +10,10 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
 
 _DATA_OPTIONS = ("data", "eval_data")
-_OTHER_PATH_OPTIONS = ("model", "tokenizer", "chat_template", "trainable")
+_OTHER_PATH_OPTIONS = ("model", "tokenizer", "chat_template", "trainable", "against")
 # A Hub id or a built-in name, unless it ends as a file's name does.
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|te?xt|md|gz|zst|bz2|xz|jinja|py)$")
+_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|te?xt|md|gz|zst|bz2|xz|jinja|py|ya?ml)$")
 _NEVER_SENT = {".git", "__pycache__"}
 _OUTSIDE = {"/": "_root", "//": "_root", "..": "_up"}
 
@@ -42,13 +42,21 @@ class Inputs:
         if fork := options.get("fork"):
             run = re.sub(r"/checkpoints/\d+/*$", "", fork)  # A checkpoint needs its run's other files.
             moved["fork"] = self._add_if_local(run, "fork") + fork.removeprefix(run)
-        if callbacks := options.get("callbacks"):
-            moved["callbacks"] = [self._add_code(each, "callbacks") for each in callbacks]
+        for name in filter(options.get, ("callbacks", "scores")):
+            moved[name] = [self._add_code(each, name) for each in options[name]]
+        if tasks := options.get("tasks"):
+            moved["tasks"] = [self._add_task(each) for each in tasks]
         return moved
 
     def _add_code(self, reference: str, option: str) -> str:
         file, _, name = reference.rpartition(":")
         return f"{self._add_if_local(file, option)}:{name}" if file.endswith(".py") else reference
+
+    def _add_task(self, task: str) -> str:
+        """A task's name stays, and a path must still read as one."""
+        if "/" not in task and not task.endswith((".yaml", ".yml")):
+            return task
+        return os.path.join(".", self._add_if_local(task, "tasks"))
 
     def add(self, path: str) -> bool:
         """Take in a file, a folder or a glob. False if there is none."""

@@ -12,8 +12,8 @@ from edtrainer.engine.reporter import Record
 from edtrainer.engine.steering import Control
 from edtrainer.io.errors import UserError
 from edtrainer.sharding.hosts import Hosts
+from edtrainer.tracking.metric_names import direction
 
-_BETTER_WHEN_LOWER = re.compile(r"(?<![a-z])(loss|perplexity|bits_per_byte|error|mse|mae|kl)(?![a-z])")
 _NO_METRICS = ("step", "time", "data")
 
 
@@ -23,7 +23,7 @@ class Standing:
     def __init__(self, option: str, metric: str, hosts: Hosts, min_delta: float = 0.0) -> None:
         self._option, self._hosts, self._min_delta = option, hosts, min_delta
         self.name = re.sub("^(min|max):", "", metric)
-        is_lower = metric.startswith("min:") if self.name != metric else _BETTER_WHEN_LOWER.search(metric)
+        is_lower = metric.startswith("min:") if self.name != metric else direction(metric) < 0
         self.better = "lower" if is_lower else "higher"
         self._values: dict[int, float | None] = {}
         self._data: Any = None

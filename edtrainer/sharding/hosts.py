@@ -35,6 +35,9 @@ class Hosts:
         """The leader writes the run folder and talks to the user."""
         return self.index == 0
 
+    def count_dispatch(self) -> None:
+        self.dispatched += 1
+
     def gather(self, value: Any = None) -> list[Any]:
         """Every host's value, which must be JSON. It waits for all, however long they take."""
         if self.count == 1:

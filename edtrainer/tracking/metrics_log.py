@@ -17,7 +17,7 @@ VERSION = 1  # Stated in each `launch` line.
 LOG_NAME = "metrics.jsonl"
 _BLOCK_BYTES = 1 << 16
 # A resume takes these back. Lines of other kinds say what happened, which stays true.
-_RESULTS = ("train", "eval", "sample", "saved")
+_RESULTS = ("train", "eval", "baseline", "sample", "saved")
 
 
 def log_path(folder: Path, host: int = 0) -> Path:
@@ -38,7 +38,8 @@ class MetricsLog:
                 cut = offset
             elif resumed_step is None:
                 break
-            elif record["kind"] in _RESULTS and (number(record, "step") or 0) > resumed_step:
+            # A run that starts over measures its untrained model again: that may be another by now.
+            elif record["kind"] in _RESULTS and (number(record, "step") or 0) > (resumed_step or -1):
                 cut = offset
                 if record["kind"] == "train":
                     self.lost_steps += 1

@@ -8,7 +8,9 @@ from typing import Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from edtrainer.io.terminal import console, say
+from edtrainer.tracking.metric_names import is_result
 from edtrainer.tracking.metrics_log import Record
+from edtrainer.tracking.units import figure
 
 _LINE_EVERY_S, _BAR_EVERY_S = 5.0, 0.1
 _RECENT_STEPS = 20
@@ -35,8 +37,10 @@ class ProgressDisplay:
             self._bar.stop()
 
     def write(self, record: Record) -> None:
-        if record["kind"] == "eval":
-            say(f"eval at step {record['step']}  loss {record['loss']:.4f}")
+        if record["kind"] in ("eval", "baseline"):
+            results = {name: value for name, value in record.items() if is_result(name, value)}
+            figures = (f"{name} {figure(value, '.4f')}" for name, value in results.items())
+            say(f"{record['kind']} at step {record['step']}  {'  '.join(figures):.600}")
         elif record["kind"] == "sample":
             say(f"sample at step {record['step']}  {record['prompt']!r:.60} -> {record['text']!r:.400}")
         elif record["kind"] == "train":

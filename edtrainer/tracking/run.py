@@ -108,19 +108,18 @@ class RunTracker:
         self._recorder.sampler.queue_depth = depth
 
     @contextmanager
-    def phase(self, name: str, step: int | None = None) -> Iterator[None]:
-        """Time that the loop spends on something other than steps. Phases do not nest."""
+    def phase(self, name: str, step: int | None = None) -> Iterator[Record]:
+        """Time something other than steps. The block may add fields to the line. Phases do not nest."""
         self._trace.advance(None, self._recorder.step)
         self._compiles.step, self._recorder.phase, self._failed_phase = None, name, name
-        started = time.perf_counter()
+        started, fields = time.perf_counter(), Record({} if step is None else {"step": step})
         try:
-            yield
+            yield fields
             self._failed_phase = ""
         finally:
             self._recorder.phase = ""
-            at = {} if step is None else {"step": step}
             self._recorder.write(
-                {"kind": "phase", **at, "name": name, "seconds": time.perf_counter() - started}
+                {"kind": "phase", **fields, "name": name, "seconds": time.perf_counter() - started}
             )
 
     def before_step(self, step: int) -> None:

@@ -69,13 +69,13 @@ def _batches(setup: Setup, loader: Loader) -> Generator[Batch, None, None]:
 
 
 class ReferencePass:
-    """The table is kept in `path`, so the model sees each answer once, however often the run is stopped.
+    """Given a `path` to keep the table in, the model sees each answer once, however often a run stops.
 
     `identity` is JSON that tells this policy from any other. `load` is called only if an answer is new.
     """
 
     def __init__(
-        self, path: Path, identity: Any, placement: Placement, hosts: Hosts, load: Callable[[], Params]
+        self, path: Path | None, identity: Any, placement: Placement, hosts: Hosts, load: Callable[[], Params]
     ) -> None:
         self._path, self._placement, self._hosts, self._load = path, placement, hosts, load
         self._identity = _hash(identity)
@@ -88,7 +88,7 @@ class ReferencePass:
         with hosts.together():
             # `covered` is the hash of the batches that the last finished pass went over.
             self._known, self.covered = self._read()
-        hosts.require_same({f"what {path.name} holds": [len(self._known), self.covered.hex()]})
+        hosts.require_same({"what the reference table holds": [len(self._known), self.covered.hex()]})
 
     def add(self, batch: Batch) -> None:
         high, low, real = jax.device_get(self._keys_of(batch))
@@ -140,7 +140,7 @@ class ReferencePass:
         return np.frombuffer(hashlib.sha256(self._identity + content).digest(), "uint8")
 
     def _read(self) -> tuple[dict[int, float], bytes]:
-        if not self._path.exists():
+        if not (self._path and self._path.exists()):
             return {}, _hash(None)
         with suppress(SafetensorError, KeyError, ValueError):
             stored = safetensors.numpy.load(self._path.read_bytes())
@@ -153,7 +153,7 @@ class ReferencePass:
         return {}, _hash(None)
 
     def write(self) -> None:
-        if self._hosts.is_leader:
+        if self._path and self._hosts.is_leader:
             stored = {
                 "keys": np.fromiter(self._known, "uint64"),
                 "values": np.fromiter(self._known.values(), "float32"),

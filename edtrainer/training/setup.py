@@ -12,6 +12,7 @@ from edtrainer import __version__
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.prepare import Prepared, prepare_training, tokenizer_for
 from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.evaluation.measures import Measures
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
 from edtrainer.models.tuning.tuning import Tuning
@@ -55,6 +56,7 @@ class Setup:
     placement: Placement
     objective: Objective
     samples: Samples | None
+    measures: Measures
     callbacks: list[Any]
     own_rates: OwnRates
 
@@ -71,6 +73,7 @@ class Setup:
             *([describe_fork(self.record.parent, self.record.data_start)] if self.record.parent else []),
             *([f"leaving out steps {', '.join(skipped)}"] if (skipped := self.record.skip_steps) else []),
             *(self.samples.describe() if self.samples else []),
+            *self.measures.describe(),
         ]
 
     def facts(self) -> dict[str, Any]:
@@ -90,6 +93,7 @@ class Setup:
             "skip_steps": record.skip_steps,
             "whether each callback has on_step": [hasattr(each, "on_step") for each in self.callbacks],
             "samples": options.samples.model_dump(),
+            "scores and tasks": [self.measures.fingerprint, options.scoring.batch_size],
             "attention": self.placement.attention,
             "the experts' kernel": self.placement.decoder.kernels.experts_name,
             **asdict(self.placement.choice.layout),
@@ -123,14 +127,14 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     data, eval_data = hosts.leader_first(lambda: prepare_training(preparing, tokenizer, seq_len, rows))
 
     with hosts.together():
-        samples = None
+        samples, date = None, settled.options.template_date or datetime.date.fromisoformat(today)
+        measures = Measures(options, eval_data, rows, source, tokenizer, date)
         if options.samples.prompts:
-            date = settled.options.template_date or datetime.date.fromisoformat(today)
             chat = data.shape != "lm"
             samples = Samples(options.samples, placement, tokenizer, source, chat, date)
-        if options.eval_every and eval_data is None and samples is None:
+        if options.eval_every and not (eval_data or samples or measures):
             raise UserError("eval_every is set, but there is nothing to evaluate on. Pass --eval-data.")
-        _check_standings(options, eval_data is not None)
+        _check_standings(options, bool(eval_data or measures))
         decided = {"batch_size": placement.batch_size, "dtype": placement.work.stated_dtype}
         settled.fill({"seq_len": seq_len, **decided})
         forked, data_start = (earlier.parent, earlier.data_start) if earlier else (None, {"batch": 0})
@@ -187,6 +191,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         placement,
         objective,
         samples,
+        measures,
         callbacks,
         rates,
     )

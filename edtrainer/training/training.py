@@ -1,6 +1,7 @@
 """The main job, once it is set up: restore or load, compile, loop, export."""
 
-import math
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -10,10 +11,7 @@ import jax
 
 from edtrainer.config.training import TrainOptions
 from edtrainer.engine.compile_cache import use_compile_cache
-from edtrainer.engine.reporter import Record
 from edtrainer.engine.state import TrainState, initial_state
-from edtrainer.engine.stopping import StopRequest
-from edtrainer.evaluation.held_out import Evaluator
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import replacing_files, write_files
 from edtrainer.io.terminal import warn
@@ -31,6 +29,7 @@ from edtrainer.runs.lifecycle import Run, open_run
 from edtrainer.runs.standing import EarlyStop
 from edtrainer.tracking.run import RunTracker, check_profile, last_records
 from edtrainer.tracking.units import size
+from edtrainer.training.evaluation import Evaluation, has_evaluated
 from edtrainer.training.fork import Parent
 from edtrainer.training.reference_pass import reference_table
 from edtrainer.training.result import TrainResult
@@ -66,6 +65,13 @@ def run_training(options: TrainOptions, loader: Loader, started_at: float) -> Tr
     return TrainResult(folder.path, folder.model, steps, *losses, adapter, setup.record.exported_step)
 
 
+def _timed(
+    compile_step: Callable[..., jax.stages.Compiled], *frozen: Params
+) -> tuple[jax.stages.Compiled, float]:
+    started = time.perf_counter()
+    return compile_step(*frozen), time.perf_counter() - started
+
+
 @dataclass
 class Training:
     setup: Setup
@@ -80,7 +86,7 @@ class Training:
         exported = step == record.steps and (folder.model / "config.json").exists()
         if record.adapter_base and folder.saved_steps():
             exported &= (folder.adapter / ADAPTER_CONFIG).exists()
-        return exported and self._has_evaluated(record.steps, last_records(folder.path))
+        return exported and has_evaluated(self.setup, record.steps, last_records(folder.path))
 
     def starting_arrays(self) -> Load:
         options, earlier, folder = self.setup.options, self.setup.earlier, self.run.folder
@@ -111,11 +117,11 @@ class Training:
         program = placement.program(rule, setup.objective, setup.own_rates)
         run.say("compiling")
         with ThreadPoolExecutor(1) as thread:
-            compiling = None if setup.objective.needs_reference else thread.submit(program.compile)
+            compiling = None if setup.objective.needs_reference else thread.submit(_timed, program.compile)
             if setup.parent:
                 self._copy_arrays(setup.parent, program.state)
             trained, frozen = self._arrays(load)
-            compiling, self._frozen = compiling or thread.submit(program.compile, frozen), frozen
+            compiling, self._frozen = compiling or thread.submit(_timed, program.compile, frozen), frozen
             state, cursor = run.start_or_resume(
                 program.state, lambda: initial_state(trained, program.optimizer, options.seed, program.state)
             )
@@ -123,9 +129,11 @@ class Training:
             batches = placement.batches(self.loader, setup.data, **order)
             with batches.feed() as feed, self._tracker() as tracker:
                 tracker.watch_queue(batches.ready)
-                with tracker.phase("compile"):
-                    step = compiling.result()
+                with tracker.phase("compile") as phase:
+                    step, phase["whole_s"] = compiling.result()
                 self._compare_with_search(step)
+                evaluation = Evaluation(setup, self.loader, run.hosts, frozen, tracker)
+                evaluation.write_baseline(state)
                 run.train(
                     state,
                     feed,
@@ -135,10 +143,8 @@ class Training:
                     last_step=setup.record.steps,
                     describe_step=lambda step: {"lr": float(learning_rate(rule, step - 1))},
                     merge_cursors=merge_cursors,
-                    evaluate=partial(self._evaluate, tracker) if setup.eval_data or setup.samples else None,
-                    has_evaluated=lambda step, records: (
-                        step == setup.record.start_step or self._has_evaluated(step, records)
-                    ),
+                    evaluate=evaluation or None,
+                    has_evaluated=partial(has_evaluated, setup),
                     export=self._export,
                     skipped=options.skipped,
                     callbacks=setup.callbacks,
@@ -212,31 +218,6 @@ class Training:
             peak_flops=placement.peak_flops,
             started_at=self.started_at,
         )
-
-    def _has_evaluated(self, step: int, records: dict[str, Record]) -> bool:
-        record = records.get("eval", {})
-        fingerprint = self.setup.record.eval_fingerprint
-        if fingerprint is None and self.setup.samples:
-            return records.get("sample", {}).get("step") == step
-        return fingerprint is None or (record.get("step"), record.get("data")) == (step, fingerprint)
-
-    def _evaluate(self, tracker: RunTracker, state: TrainState, stop: StopRequest) -> Record | None:
-        result = self._evaluator.run(state.params, stop) if self.setup.eval_data else None
-        if self.setup.samples and not stop.agreed:
-            for record in self.setup.samples.records(self._frozen | state.params, int(state.step), stop.poll):
-                tracker.write(record)
-            if stop.agreed:
-                return None  # With no record of this evaluation, a resume makes it and its samples again.
-        if result and not math.isfinite(result["loss"]):
-            warn(f"the evaluation loss is {result['loss']}: the weights may have diverged.")
-        return result and result | {"data": self.setup.record.eval_fingerprint}
-
-    @cached_property
-    def _evaluator(self) -> Evaluator:
-        """Compiled when first needed, so that it does not delay the first step."""
-        setup, hosts = self.setup, self.run.hosts
-        assert setup.eval_data
-        return Evaluator(setup.placement, self.loader, setup.eval_data, hosts, setup.objective, self._frozen)
 
     @cached_property
     def _config_files(self) -> dict[str, bytes]:

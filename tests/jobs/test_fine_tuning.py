@@ -85,6 +85,12 @@ def test_dpo_from_an_adapter_starts_at_ln_2_and_raises_held_out_accuracy(lora_ru
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert first["margin"] == pytest.approx(0, abs=1e-5)
     assert held_out["pairs"] == 30 and held_out["accuracy"] > 0.9 and held_out["margin"] > 0.1
+    assert records(result.out, "baseline")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    for model in ({"model": result.out}, {"model": result.model, "against": lora_run.adapter}):
+        metrics = edtrainer.evaluate(**model, data=options["eval_data"]).metrics
+        assert metrics == pytest.approx({name: held_out[name] for name in metrics}, abs=1e-4)
+    with pytest.raises(UserError, match="needs a reference policy.*--against"):
+        edtrainer.evaluate(model=lora_run.out, data=options["eval_data"])
     before, after = (json.loads((r.adapter / "adapter_config.json").read_text()) for r in (lora_run, result))
     assert before == after
     assert (result.adapter / "generation_config.json").exists() and not (

@@ -18,8 +18,8 @@ def test_samples_are_logged_once_at_each_evaluation_and_equal_those_of_generate(
     shutil.rmtree(out / "model")
     result = edtrainer.train(**tuned)
     logged = records(out, "sample")
-    assert [(each["step"], each["prompt"]) for each in logged] == [(n, p) for n in (2, 4) for p in PROMPTS]
-    for model, expected in [(out / "checkpoints" / "2", logged[:2]), (result.adapter, logged[2:])]:
+    assert [(each["step"], each["prompt"]) for each in logged] == [(n, p) for n in (0, 2, 4) for p in PROMPTS]
+    for model, expected in [(out / "checkpoints" / "2", logged[2:4]), (result.adapter, logged[4:])]:
         got = edtrainer.generate(model=model, prompt=PROMPTS, chat=False, max_new_tokens=6).completions
         assert [each.text for each in got] == [each["text"] for each in expected]
         assert all(each.text for each in got)

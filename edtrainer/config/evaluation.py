@@ -1,0 +1,79 @@
+"""Options that say what an evaluation measures besides the loss."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
+
+from edtrainer.config.base import Options, option
+
+IN_MEMORY = "<function in memory>"  # What config.yaml says of a score that was given as a function.
+
+
+def _as_list(value: Any) -> Any:
+    """Take `a,b` for two names, as lm-eval does, and one value for a list of one."""
+    if value is None:
+        return None
+    entries: list[Any] = []
+    for entry in value if isinstance(value, list | tuple) else [value]:
+        entries += map(str.strip, entry.split(",")) if isinstance(entry, str) else [entry]
+    return [str(entry) if hasattr(entry, "__fspath__") else entry for entry in entries if entry != ""] or None
+
+
+def _read_scores(value: Any) -> list[Any] | None:
+    scores = _as_list(value)
+    if not all(isinstance(score, str) or callable(score) for score in scores or ()):
+        raise ValueError("Give a built-in score's name, `file.py:function`, or a function")
+    return scores
+
+
+def _write_scores(scores: list[Any] | None) -> list[str] | None:
+    return scores and [score if isinstance(score, str) else IN_MEMORY for score in scores]
+
+
+Scores = Annotated[list[Any] | None, PlainValidator(_read_scores), PlainSerializer(_write_scores)]
+
+
+class ScoringOptions(Options):
+    limit: int | None = option(
+        None, "Answer only this many of each source's first prompts. Default: all.", ge=1, may_change=True
+    )
+    max_new_tokens: int = option(256, "The most tokens in an answer.", ge=1, lt=2**24, may_change=True)
+    batch_size: int = option(
+        16, "The most prompts at a time, for `scores` and `tasks`.", ge=1, may_change=True
+    )
+
+
+class HarnessOptions(Options):
+    limit: int | None = option(
+        None, "Use only this many of each task's first examples. Default: all.", ge=1, may_change=True
+    )
+    fewshot: int | None = option(
+        None, "Solved examples before each question. Default: the task's own number.", ge=0, may_change=True
+    )
+    chat: bool = option(False, "Put each task's prompts in the chat template.", may_change=True)
+
+
+class MeasureOptions(Options):
+    """Shared by `train` and `eval`."""
+
+    scores: Scores = option(
+        None,
+        "Generate an answer to each held-out prompt, and score it: exact_match, final_number, valid_json, "
+        "stops, or a reward function as `file.py:function`.",
+        may_change=True,
+    )
+    tasks: Annotated[list[str] | None, BeforeValidator(_as_list)] = option(
+        None,
+        "Tasks of lm-evaluation-harness, by name or as YAML files. Needs the `eval` extra.",
+        may_change=True,
+    )
+    scoring: ScoringOptions = ScoringOptions()
+    harness: HarnessOptions = HarnessOptions()
+
+    @model_validator(mode="after")
+    def _check_they_apply(self) -> Self:
+        if self.scoring.limit and not self.scores:
+            raise ValueError("scoring.limit is for scores, and there are none. For tasks, use harness.limit.")
+        if self.harness != HarnessOptions() and not self.tasks:
+            raise ValueError("The options under harness are for tasks, and there are none. Pass --tasks.")
+        return self

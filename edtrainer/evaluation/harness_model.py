@@ -1,0 +1,150 @@
+"""Our model as lm-evaluation-harness sees one. It tokenises and cuts texts as the harness's `hf` does."""
+
+import json
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from edtrainer.config.generate import DEFAULT_NEW_TOKENS, DecodingOptions
+from edtrainer.data.template import ChatTemplate
+from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.evaluation.subject import Subject
+from edtrainer.inference.answering import Answering
+from edtrainer.inference.decoding import choose_decoding
+from edtrainer.inference.forward import token_scores
+from edtrainer.inference.prompts import Prompt
+from edtrainer.io import checksums
+from edtrainer.io.errors import UserError
+from edtrainer.io.terminal import warn
+from edtrainer.pretrained.source import ModelSource
+
+_DECODING = ("temperature", "top_k", "top_p", "repetition_penalty")
+
+
+class HarnessModel(TemplateLM):
+    """Every host runs the whole harness, and so makes the same calls."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        source: ModelSource,
+        tokenizer: Tokenizer,
+        batch_size: int,
+        template: ChatTemplate | None = None,
+    ) -> None:
+        super().__init__()
+        self._subject, self._source, self._tokenizer = subject, source, tokenizer
+        self._batch_size, self._template = batch_size, template
+        config = subject.decoder.config
+        self.max_length = min(config.max_length, config.length_limit or config.max_length)
+
+    @property
+    def eot_token_id(self) -> Any:
+        return self._tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> Any:
+        return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._tokenizer.fingerprint
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        tokenizer, bos = self._tokenizer, self._tokenizer.bos_id
+        tokenizer.check_ids(ids := tokenizer.encode(string), "tasks")
+        wanted = tokenizer.adds_bos and add_special_tokens is not False
+        return [bos, *ids] if wanted and bos is not None and ids[:1] != [bos] else ids
+
+    def apply_chat_template(self, chat_history: list[Any], add_generation_prompt: bool = True) -> str:
+        assert self._template
+        text = self._template.render(chat_history, prompt=add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        begun = chat_history[-1]["content"].strip()  # The answer goes on from these words.
+        return text[: text.rindex(begun) + len(begun)]
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
+        windows = [
+            (number, *make_disjoint_window(window))
+            for number, request in enumerate(requests)
+            for window in get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, context_len=1
+            )
+        ]
+        totals = [0.0] * len(requests)
+        for (number, *_), (log_prob, _) in zip(windows, self._loglikelihood_tokens(windows), strict=True):
+            totals[number] += log_prob
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
+        by_settings = defaultdict(list)
+        for number, request in enumerate(requests):
+            by_settings[json.dumps(request.args[1], sort_keys=True)].append(number)
+        texts: dict[int, str] = {}
+        for settings, members in by_settings.items():
+            texts |= self._generate({at: requests[at].args[0] for at in members}, json.loads(settings))
+        return [texts[number] for number in range(len(requests))]
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        subject, targets = self._subject, [rest for *_, rest in requests]
+        # The last token is only predicted, so it takes no position.
+        contexts = self._cut([(context, self.max_length + 1 - len(rest)) for _, context, rest in requests])
+        subject.hosts.require_same({"the tasks' tokens": checksums.digest(contexts, targets)})
+        scores = token_scores(
+            subject.decoder, subject.params, contexts, targets, self._batch_size, subject.tick
+        )
+        if not all(np.isfinite(log_probs).all() for log_probs, _ in scores):
+            raise subject.not_finite("tasks")
+        return [(math.fsum(log_probs), bool(greedy.all())) for log_probs, greedy in scores]
+
+    def _generate(self, contexts: dict[int, str], given: dict[str, Any]) -> dict[int, str]:
+        subject, tokenizer = self._subject, self._tokenizer
+        settings = dict(normalize_gen_kwargs(given, DEFAULT_NEW_TOKENS))
+        until, most = [text for text in settings.pop("until") if text], settings.pop("max_gen_toks")
+        until += [tokenizer.decode([tokenizer.eos_id])] if tokenizer.eos_id is not None else []
+        draws = settings.pop("do_sample")
+        chosen = {name: settings.pop(name) for name in _DECODING if name in settings}
+        chosen = {"temperature": 1.0} | chosen if draws else chosen | {"temperature": 0}
+        if unknown := sorted(name for name in settings if (name, settings[name]) != ("num_beams", 1)):
+            raise UserError(
+                f"tasks: generation_kwargs has {', '.join(unknown)}, which edtrainer cannot apply. "
+                "Take that out of a copy of the task's file."
+            )
+        options = DecodingOptions(max_new_tokens=most, stop=until, **chosen)
+        decoding = choose_decoding(options, self._source, tokenizer, chat=bool(self._template))
+        encoded = (self.tok_encode(text) or [self.prefix_token_id] for text in contexts.values())
+        tokens = dict(
+            zip(contexts, self._cut([(ids, self.max_length - most) for ids in encoded]), strict=True)
+        )
+        order = sorted(tokens, key=lambda at: -len(tokens[at]))
+        prompts = [Prompt("tasks", contexts[at], tokens[at]) for at in order]
+        answering = Answering(subject.decoder.config, tokenizer, prompts, decoding)
+        subject.hosts.require_same(answering.facts())
+        answers = subject.answer(answering, self._batch_size)
+        if any(answer.finish == "not_finite" for answer in answers):
+            raise subject.not_finite("tasks")
+        texts = (tokenizer.backend.decode(answer.tokens, skip_special_tokens=True) for answer in answers)
+        return {
+            at: postprocess_generated_text(text, until, None) for at, text in zip(order, texts, strict=True)
+        }
+
+    def _cut(self, contexts: list[tuple[list[int], int]]) -> list[list[int]]:
+        """Keep the end of each context, as much as its room holds."""
+        if any(room < 1 for _, room in contexts):
+            raise UserError(
+                f"tasks: an answer leaves no room for its prompt in the model's {self.max_length:,} tokens. "
+                "Lower the task's max_gen_toks, or leave the task out."
+            )
+        if cut := sum(len(ids) > room for ids, room in contexts):
+            warn(f"tasks: {cut:,} prompts lose their start, to fit the model's {self.max_length:,} tokens.")
+        return [ids[-room:] for ids, room in contexts]

@@ -1,0 +1,72 @@
+"""What an evaluation measures besides the loss: scores and tasks."""
+
+import datetime
+from dataclasses import dataclass, field
+
+from edtrainer.config.evaluation import MeasureOptions
+from edtrainer.config.rows import RowSpec
+from edtrainer.data.prepared import Prepared
+from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.engine.reporter import Record
+from edtrainer.evaluation.questions import held_out_questions
+from edtrainer.evaluation.score_functions import load_score_functions
+from edtrainer.evaluation.scoring import Scored, Scoring, score_fields
+from edtrainer.evaluation.sources import by_source
+from edtrainer.evaluation.subject import Subject
+from edtrainer.evaluation.tasks import TaskMetric, Tasks, task_fields
+from edtrainer.io import checksums
+from edtrainer.io.errors import UserError
+from edtrainer.pretrained.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Measured:
+    scored: list[Scored] = field(default_factory=list)
+    tasks: dict[str, TaskMetric] = field(default_factory=dict)
+
+    def fields(self) -> Record:
+        return (score_fields(self.scored) if self.scored else {}) | task_fields(self.tasks)
+
+
+class Measures:
+    """Everything is checked when it is made, which needs no weights. False if there is nothing to measure."""
+
+    def __init__(
+        self,
+        options: MeasureOptions,
+        data: Prepared | None,
+        rows: RowSpec,
+        source: ModelSource,
+        tokenizer: Tokenizer,
+        date: datetime.date,
+    ) -> None:
+        self._scoring = None
+        if functions := load_score_functions(options.scores or []):
+            if data is None:
+                raise UserError(
+                    "scores is set, but there are no held-out prompts. "
+                    "Pass --eval-data to `train`, or --data to `eval`."
+                )
+            questions = {
+                name: held_out_questions(part, rows, tokenizer, date)
+                for name, part in by_source(data).items()
+            }
+            self._scoring = Scoring(
+                functions, options.scoring, questions, data.seq_len, source, tokenizer, date
+            )
+        self._tasks = Tasks(options, source, tokenizer, date) if options.tasks else None
+        chosen = [self._scoring and self._scoring.facts(), options.tasks, options.harness.model_dump()]
+        # Tells the lines of one choice of prompts, scores and tasks from those of another.
+        self.fingerprint = checksums.digest(chosen) if self else None
+
+    def __bool__(self) -> bool:
+        return bool(self._scoring or self._tasks)
+
+    def describe(self) -> list[str]:
+        return [line for part in (self._scoring, self._tasks) if part for line in part.describe()]
+
+    def run(self, subject: Subject) -> Measured:
+        return Measured(
+            self._scoring.run(subject) if self._scoring else [],
+            self._tasks.run(subject) if self._tasks else {},
+        )

@@ -1,0 +1,52 @@
+"""What `eval` takes from the run that made a model: its preference objective, and its reference policy."""
+
+from edtrainer.config.rows import RowShape
+from edtrainer.config.training import EvaluateOptions
+from edtrainer.config.tuning import PreferenceOptions
+from edtrainer.inference.opening import OpenedModel
+from edtrainer.io.errors import UserError
+from edtrainer.io.files import to_path
+from edtrainer.objectives.interface import Objective
+from edtrainer.objectives.registry import OBJECTIVES, find_objective, objective_name
+from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
+from edtrainer.runs.folder import RunFolder, RunRecord
+
+
+def choose_objective(options: EvaluateOptions, shape: RowShape) -> Objective:
+    """On preference pairs, what the options leave unset is as in the run, so that the losses agree."""
+    name, preference = objective_name(options.objective, shape), options.preference
+    _, record = _run_of(options.model)
+    trained = record.data_account.get("objective") if record else None
+    # A user's own objective is code, which runs only if the command names it.
+    if (
+        options.objective == "auto"
+        and trained in OBJECTIVES
+        and find_objective(trained).rows == shape == "pairs"
+    ):
+        name = trained
+    if record and name == trained:
+        runs = {
+            option: record.options.get(f"preference.{option}") for option in PreferenceOptions.model_fields
+        }
+        preference = PreferenceOptions(**runs | preference.model_dump(exclude_none=True))
+    return find_objective(name, preference)
+
+
+def starting_weights(model: str, opened: OpenedModel, objective: Objective) -> CheckpointWeights:
+    run, _ = _run_of(model)
+    if not (run and run.reference.exists()):
+        raise UserError(
+            f"The loss of the objective {objective.name} needs a reference policy, and {model} is not from a "
+            "run that kept one. Name the model that it was tuned from with --against."
+        )
+    return CheckpointWeights(run.start, opened.source.architecture)
+
+
+def _run_of(model: str) -> tuple[RunFolder, RunRecord] | tuple[None, None]:
+    """Find the run whose folder, checkpoint, export or adapter `model` names."""
+    path = to_path(model).resolve()
+    inside = {"model": path.parent, "adapter": path.parent}.get(path.name)
+    for folder in (path, path.parent.parent if path.parent.name == "checkpoints" else inside):
+        if folder and (record := (run := RunFolder(folder)).read_record()):
+            return run, record
+    return None, None

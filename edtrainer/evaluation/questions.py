@@ -1,0 +1,84 @@
+"""Read the prompts of held-out rows, with the columns that a score function is given."""
+
+import datetime
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from edtrainer.config.rows import RowShape, RowSpec
+from edtrainer.data import formats
+from edtrainer.data.encode import Encoder
+from edtrainer.data.fields import without_fields
+from edtrainer.data.messages import parse_json
+from edtrainer.data.prepared import Prepared, Stored
+from edtrainer.data.records import BadRow, Record, Skipped, TextPart
+from edtrainer.data.shapes import Chat, Pair, read_row
+from edtrainer.data.sources import Corpus
+from edtrainer.data.tables import EVERY_COLUMN
+from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.io.files import read_array
+
+_ASKING = ("prompt", "question", "instruction")
+
+
+class Question(NamedTuple):
+    record: Record
+    # The turns before the answer, as `PromptEncoder` takes them.
+    request: dict[str, Any]
+    # As in TRL, a text for a row of texts, and turns for a row of turns.
+    prompt: str | list[Any]
+    # The row's own answer: of a conversation its last, and of a pair the chosen one.
+    reference: str
+    columns: dict[str, Any]
+
+
+def held_out_questions(
+    data: Prepared, rows: RowSpec, tokenizer: Tokenizer, date: datetime.date
+) -> Iterator[Question]:
+    """Yield those of one source, in the order of its files."""
+    [corpus], [account] = data.corpora, data.accounts
+    if account.source == corpus.name:
+        yield from _read_questions(corpus, rows.shape)
+        return
+    # Only a fraction of these files is held out, and the plan knows those rows by their tokens alone.
+    held, encoder = _stored_examples(data), Encoder(tokenizer, rows.shape, corpus.columns, True, date)
+    for question in _read_questions(corpus, rows.shape):
+        tokens, examples, *_ = encoder([question.record])
+        if len(examples) and held[key := tokens[: min(examples[0, 0], data.seq_len)].tobytes()]:
+            held[key] -= 1
+            yield question
+
+
+def _stored_examples(data: Prepared) -> Counter[bytes]:
+    assert isinstance(data.recipe, Stored)
+    examples: Counter[bytes] = Counter()
+    for shard in data.recipe.sources[0]:
+        tokens, (_, starts, lengths, _) = without_fields(read_array(shard.tokens)), read_array(shard.plan)
+        examples.update(tokens[at : at + size].tobytes() for at, size in zip(starts, lengths, strict=True))
+    return examples
+
+
+def _read_questions(corpus: Corpus, shape: RowShape) -> Iterator[Question]:
+    """Yield one for each row that has an answer. Bad rows were refused or counted with the loss's data."""
+    for item in corpus.inputs:
+        is_csv = getattr(item, "suffix", "") in (".csv", ".tsv")  # Its header is found by the columns.
+        for record in formats.read(item, corpus.columns if is_csv else EVERY_COLUMN):
+            if isinstance(record.body, TextPart):
+                break
+            if isinstance(record.body, BadRow | Skipped):
+                continue
+            with suppress(BadRow):
+                row = parse_json(record.body) if isinstance(record.body, str) else record.body
+                _, example, used, _ = read_row(row, corpus.columns, shape)
+                chat = example.chosen if isinstance(example, Pair) else example
+                if isinstance(chat, Chat) and chat.trained and chat.trained[-1]:
+                    yield _question(record, chat, used, row if isinstance(row, dict) else {"messages": row})
+
+
+def _question(record: Record, chat: Chat, used: dict[str, Any], row: dict[str, Any]) -> Question:
+    *turns, answer = chat.messages[: chat.trained[-1] + 1]
+    is_text = any(isinstance(used.get(name), str) for name in _ASKING)
+    # `PromptEncoder` would drop a last turn of the assistant's, so it is given one to drop.
+    request = {"messages": [*turns, answer], "tools": chat.tools or []}
+    return Question(record, request, turns[-1]["content"] if is_text else turns, answer["content"], row)

@@ -1,0 +1,100 @@
+"""Load and call functions that score generated answers. They have the signature of TRL's reward functions."""
+
+import asyncio
+import copy
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from edtrainer.config.evaluation import IN_MEMORY
+from edtrainer.evaluation.built_in_scores import BUILT_IN
+from edtrainer.io.errors import Interrupted, UserError
+from edtrainer.io.terminal import warn
+from edtrainer.io.user_code import load_reference
+
+
+@dataclass(frozen=True)
+class ScoreFunction:
+    name: str
+    function: Callable[..., Any]
+    # For errors: the option, and how it named the function.
+    place: str
+
+    def check(self, columns: Collection[str]) -> None:
+        """Refuse a function that needs an argument besides `columns`, before anything is generated."""
+        try:
+            inspect.signature(self.function).bind(**self._taken(dict.fromkeys(columns)))
+        except TypeError as error:
+            raise UserError(
+                f"{self.place}: it cannot be called ({error}). Its arguments are given by name, and are: "
+                f"{', '.join(columns):.400}. Write it as {self.name}(prompts, completions, **columns)."
+            ) from None
+
+    def __call__(self, columns: Mapping[str, Sequence[Any]]) -> list[float | None]:
+        """Return a score for each of `columns["completions"]`, or None where the function gives none."""
+        try:
+            # A copy, so that a function that edits its arguments changes nothing for the next.
+            result = self.function(**copy.deepcopy(self._taken(columns)))
+            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        except Interrupted:
+            raise
+        except Exception:
+            raise UserError(f"{self.place} failed:\n{traceback.format_exc(limit=-3)}") from None
+        result, count = result.tolist() if hasattr(result, "tolist") else result, len(columns["completions"])
+        if not isinstance(result, list | tuple) or len(result) != count:
+            raise UserError(
+                f"{self.place}: for {count:,} completions it returned {result!r:.80}. "
+                "Return a list with a number, or None, for each."
+            )
+        return [self._number(value, number) for number, value in enumerate(result, 1)]
+
+    def _taken(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        parameters = inspect.signature(self.function).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return {name: values for name, values in columns.items() if takes_all or name in parameters}
+
+    def _number(self, value: Any, number: int) -> float | None:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if value is None or (isinstance(value, float) and math.isnan(value)):  # TRL takes NaN for None too.
+            return None
+        if not isinstance(value, int | float) or not abs(value) < 1e100:
+            raise UserError(
+                f"{self.place}: its score for completion {number:,} is {value!r:.60}. "
+                "Return a finite number, or None."
+            )
+        return float(value)
+
+
+def load_score_functions(entries: Sequence[Any], option: str = "scores") -> list[ScoreFunction]:
+    """Each entry is a function, a built-in score's name, `file.py:function` or `module:function`."""
+    functions: dict[str, ScoreFunction] = {}
+    for entry in entries:
+        if entry == IN_MEMORY:
+            warn(f"{option}: one that was given as a function is left out. Give it again to use it.")
+            continue
+        found = _load(entry, option)
+        if functions.setdefault(found.name, found) is not found:
+            raise UserError(f"{option}: two are named {found.name}. Rename one, or leave it out.")
+    return list(functions.values())
+
+
+def _load(entry: Any, option: str) -> ScoreFunction:
+    if not isinstance(entry, str):
+        named = getattr(entry, "func", entry)  # Of a functools.partial.
+        name = getattr(named, "__name__", type(named).__name__).strip("<>")
+        return ScoreFunction(name, entry, f"{option}: {name}")
+    place = f"{option}: {entry}"
+    if ":" not in entry:
+        if (name := entry.replace("-", "_")) not in BUILT_IN:
+            raise UserError(
+                f"{option}: {entry!r:.80} is not known. Give {', '.join(BUILT_IN)}, "
+                "or your own as file.py:function."
+            )
+        return ScoreFunction(name, BUILT_IN[name], place)
+    function = load_reference(entry, place)
+    if not callable(function) or isinstance(function, type):
+        raise UserError(f"{place}: it is no function. Name one that takes (prompts, completions, **columns).")
+    return ScoreFunction(entry.rpartition(":")[2], function, place)

@@ -1,0 +1,169 @@
+"""Generate an answer to each held-out prompt, and score the answers."""
+
+import datetime
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from edtrainer.config.evaluation import ScoringOptions
+from edtrainer.config.generate import DecodingOptions
+from edtrainer.data.account import counted
+from edtrainer.data.records import Record as Row
+from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.engine.reporter import Record
+from edtrainer.evaluation.intervals import standard_error
+from edtrainer.evaluation.questions import Question
+from edtrainer.evaluation.score_functions import ScoreFunction
+from edtrainer.evaluation.subject import Subject
+from edtrainer.inference.answer import Answer
+from edtrainer.inference.answering import Answering
+from edtrainer.inference.decoding import choose_decoding
+from edtrainer.inference.prompts import Prompt, PromptEncoder
+from edtrainer.io.errors import UserError
+from edtrainer.pretrained.source import ModelSource
+
+
+class Asked(NamedTuple):
+    source: str
+    question: Question
+    prompt: Prompt
+
+
+@dataclass(frozen=True)
+class Scored:
+    source: str
+    place: str
+    prompt: str
+    text: str
+    finish: str | None
+    scores: dict[str, float | None]
+
+
+class Scoring:
+    """Reads and checks the prompts when it is made, before any weights load."""
+
+    def __init__(
+        self,
+        functions: list[ScoreFunction],
+        options: ScoringOptions,
+        questions: Mapping[str, Iterable[Question]],
+        seq_len: int,
+        model: ModelSource,
+        tokenizer: Tokenizer,
+        date: datetime.date,
+    ) -> None:
+        encoder = PromptEncoder(tokenizer, True, None, date)
+        self._functions, self._batch_size, self._notes = functions, options.batch_size, list[str]()
+        self._asked: list[Asked] = []
+        for source, each in questions.items():
+            self._take(source, each, encoder, seq_len, options.limit)
+        if not self._asked:
+            raise UserError(
+                "scores: the held-out data has no prompt to answer. Give rows that have a prompt and an "
+                f"answer, in at most seq_len ({seq_len:,}) tokens; map other names with --columns."
+            )
+        for function in functions:
+            for source in self._sources:
+                function.check(self._columns(self._of(source), []))
+        greedy = DecodingOptions(max_new_tokens=options.max_new_tokens, temperature=0)
+        decoding = choose_decoding(greedy, model, tokenizer, chat=True)
+        # Like lengths share a batch, so that little of it is padding.
+        self._order = sorted(range(len(self._asked)), key=lambda at: -len(self._asked[at].prompt.tokens))
+        prompts = [self._asked[at].prompt for at in self._order]
+        self._answering = Answering(model.architecture.config, tokenizer, prompts, decoding)
+
+    def describe(self) -> list[str]:
+        names = ", ".join(function.name for function in self._functions)
+        counts = ", ".join(f"{counted(len(self._of(name)), 'prompt')} of {name}" for name in self._sources)
+        return [
+            f"scores: {names}; on {counts}",
+            *(f"  {line}" for line in [self._answering.decoding.description, *self._notes]),
+            *(f"warning: for scores, {text}" for text in self._answering.warnings),
+        ]
+
+    def facts(self) -> dict[str, Any]:
+        return self._answering.facts() | {"scores": [function.name for function in self._functions]}
+
+    def run(self, subject: Subject) -> list[Scored]:
+        """Return each prompt's answer and scores, in the order of the data."""
+        answers = dict(zip(self._order, subject.answer(self._answering, self._batch_size), strict=True))
+        scored = []
+        for source in self._sources:
+            members = self._of(source)
+            own = [answers[at] for at in members]
+            for at in (at for at in members if answers[at].finish == "not_finite"):
+                raise subject.not_finite(self._asked[at].prompt.place)
+            scores = subject.hosts.from_leader(partial(self._call, self._columns(members, own)))
+            for index, (at, answer) in enumerate(zip(members, own, strict=True)):
+                prompt, values = self._asked[at].prompt, {name: each[index] for name, each in scores.items()}
+                scored.append(Scored(source, prompt.place, prompt.text, answer.text, answer.finish, values))
+        return scored
+
+    def _call(self, columns: dict[str, list[Any]]) -> dict[str, list[float | None]]:
+        return {function.name: function(columns) for function in self._functions}
+
+    @property
+    def _sources(self) -> list[str]:
+        return list(dict.fromkeys(asked.source for asked in self._asked))
+
+    def _of(self, source: str) -> list[int]:
+        return [at for at, asked in enumerate(self._asked) if asked.source == source]
+
+    def _take(
+        self,
+        source: str,
+        questions: Iterable[Question],
+        encoder: PromptEncoder,
+        seq_len: int,
+        limit: int | None,
+    ) -> None:
+        taken = too_long = 0
+        for question in questions:
+            [prompt] = encoder.encode([Row(question.record.place, question.request, 0)])
+            if len(prompt.tokens) >= seq_len:
+                too_long += 1
+                continue
+            self._asked.append(Asked(source, question, prompt))
+            if (taken := taken + 1) == limit:
+                break
+        if too_long:
+            self._notes.append(f"{source}: left out {counted(too_long, 'prompt')} longer than seq_len")
+
+    def _columns(self, members: list[int], answers: list[Answer]) -> dict[str, list[Any]]:
+        """A score function's arguments. A row's own `reference` column takes the place of ours."""
+        questions = [self._asked[at].question for at in members]
+        names = dict.fromkeys(name for question in questions for name in question.columns)
+        return {
+            "reference": [question.reference for question in questions],
+            **{str(name): [question.columns.get(name) for question in questions] for name in names},
+            "prompts": [question.prompt for question in questions],
+            "completions": [
+                answer.text
+                if isinstance(question.prompt, str)
+                else [{"role": "assistant", "content": answer.text}]
+                for question, answer in zip(questions, answers, strict=False)
+            ],
+            "completion_ids": [answer.tokens for answer in answers],
+            "stopped": [answer.finish == "stop" for answer in answers],
+        }
+
+
+def score_fields(scored: list[Scored]) -> Record:
+    """Return each score's mean as `scores/name`, and with several sources as `source/scores/name` too."""
+    sources = dict.fromkeys(each.source for each in scored)
+    groups = {"": scored}
+    if len(sources) > 1:
+        groups |= {f"{source}/": [each for each in scored if each.source == source] for source in sources}
+    record: Record = {}
+    for prefix, group in groups.items():
+        for name in group[0].scores:
+            values = [value for each in group if (value := each.scores[name]) is not None]
+            mean = math.fsum(values) / len(values) if values else None
+            record |= mean_fields(f"{prefix}scores/{name}", mean, values)
+    return record
+
+
+def mean_fields(name: str, mean: float | None, values: list[float]) -> Record:
+    return {name: mean, f"{name}_stderr": standard_error(values), f"{name}_examples": len(values)}

@@ -1,0 +1,18 @@
+"""What the name of a field in an `eval` line says about it."""
+
+import re
+from typing import Any
+
+_COUNTS = re.compile(r"([^/]*/)?(tokens|label_tokens|pairs)|step|time|.*/.*_(stderr|examples)")
+_LOWER = "loss|cross_entropy|perplexity|bits_per_byte|error|mse|mae|kl|ter|brier"
+_BETTER_WHEN_LOWER = re.compile(rf"(?<![a-z])({_LOWER})(?![a-z])")
+
+
+def is_result(name: str, value: Any) -> bool:
+    """Whether it is a number that says how good the model is, and not a count or a standard error."""
+    return (value is None or type(value) in (int, float)) and not _COUNTS.fullmatch(name)
+
+
+def direction(name: str) -> int:
+    """-1 if less is better, by the last part of the name; otherwise 1."""
+    return -1 if _BETTER_WHEN_LOWER.search(name.rpartition("/")[2]) else 1

@@ -1,0 +1,8 @@
+"""A score of your own: `--scores examples/scores/gsm8k.py:answer_format`. TRL takes it as a reward too."""
+
+import re
+
+
+def answer_format(prompts, completions, **columns):
+    """The answer ends as GSM8K's own do, with `#### ` and a number."""
+    return [float(bool(re.search(r"#### -?[\d,.]+\s*$", text))) for text in completions]
