@@ -101,6 +101,7 @@ class ModelSource:
         with contextlib.suppress(UserError):
             return TensorFiles(self.folder, self.architecture, self.easydel).dtype
         stated = self.architecture.settings.get("dtype") or self.architecture.settings.get("torch_dtype")
+        stated = "bfloat16" if self.architecture.quantization else stated
         return stated if stated in ("bfloat16", "float16") else "float32"
 
     def row_length(self, seq_len: int | None) -> int:

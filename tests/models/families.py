@@ -64,6 +64,31 @@ FAMILIES = {
         "tie_word_embeddings": True,
     },
 }
+ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 10}
+LATENT = {"num_key_value_heads": 6, "kv_lora_rank": 14, "qk_nope_head_dim": 5, "qk_rope_head_dim": 6}
+FAMILIES["gpt_oss"] = {
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "head_dim": 10,
+    "sliding_window": 7,
+    "swiglu_limit": 0.8,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.5,
+}
+FAMILIES["glm4_moe"] = ROUTED | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True}
+FAMILIES["glm4_moe"] |= {"norm_topk_prob": False, "n_shared_experts": 2, "first_k_dense_replace": 0}
+FAMILIES["glm4_moe_lite"] = (
+    ROUTED | LATENT | {"q_lora_rank": None, "v_head_dim": 13, "rope_interleave": False}
+)
+FAMILIES["glm4_moe_lite"] |= {"mlp_layer_types": ["sparse", "sparse", "dense"]}
+FAMILIES["deepseek_v3"] = ROUTED | LATENT | {"q_lora_rank": 18, "v_head_dim": 7, "attention_bias": True}
+FAMILIES["deepseek_v3"] |= {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+FAMILIES["deepseek_v3"]["rope_scaling"] = {
+    "type": "yarn",
+    "factor": 12,
+    "mscale": 0.7,
+    "mscale_all_dim": 1.3,
+} | SHORT
 FAMILIES = {name: SHARED | {"model_type": name} | settings for name, settings in FAMILIES.items()}
 FAMILIES["gpt2"] = {
     "model_type": "gpt2",

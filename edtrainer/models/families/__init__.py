@@ -9,18 +9,22 @@ from typing import Any
 
 from edtrainer.io.errors import UserError
 from edtrainer.models.config import DecoderConfig
-from edtrainer.models.families import gemma, gpt2, llama, mistral, phi, qwen
+from edtrainer.models.families import deepseek, gemma, gpt2, gpt_oss, llama, mistral, phi, qwen
 from edtrainer.models.families.family import Family
-from edtrainer.models.families.unread import check_unread
+from edtrainer.models.families.unread import check_quantization, check_unread
 from edtrainer.models.settings import REQUIRED, Settings
 from edtrainer.models.weights import Weight, describe_weights
 
 ENTRY_POINTS = "edtrainer.families"
 FAMILIES = {
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
     "gemma3_text": gemma.GEMMA3_TEXT,
+    "glm4_moe": deepseek.GLM4_MOE,
+    "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
     "gpt2": gpt2.GPT2,
+    "gpt_oss": gpt_oss.GPT_OSS,
     "llama": llama.LLAMA,
     "mistral": mistral.MISTRAL,
     "mixtral": mistral.MIXTRAL,
@@ -44,6 +48,11 @@ class Architecture:
     @cached_property
     def weights(self) -> dict[str, Weight]:
         return describe_weights(self.config)
+
+    @property
+    def quantization(self) -> Mapping[str, Any]:
+        """How the files' weights are quantised, if they are."""
+        return self.settings.get("quantization_config") or {}
 
     def module(self, name: str, index: tuple[int, ...]) -> str:
         """Hugging Face's name for the module of the tensor at `index` in our stack."""
@@ -83,6 +92,7 @@ def read_architecture(values: Mapping[str, Any], place: str) -> Architecture:
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
     settings.choice("architectures", [[family.class_name]], [family.class_name])
+    check_quantization(settings)
     config = family.read_config(settings)
     check_unread(settings, config, model_type)
     return Architecture(family, config, values)

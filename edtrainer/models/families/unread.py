@@ -56,6 +56,17 @@ def check_unread(settings: Settings, config: DecoderConfig, model_type: str) -> 
         warn(f"{settings.place}: not part of a {model_type} model, so not used: {', '.join(unknown)}.")
 
 
+def check_quantization(settings: Settings) -> None:
+    """Refuse files that are quantised in a way that cannot be read."""
+    quantization = settings.group("quantization_config")
+    if quantization.values and quantization.get("quant_method") not in ("fp8", "mxfp4"):
+        quantization.invalid("quant_method", "fp8 or mxfp4. Choose this model's unquantised release instead")
+    match quantization.get("weight_block_size", [1, 1]):
+        case [int(rows), int(columns)] if rows > 0 < columns:
+            return
+    quantization.invalid("weight_block_size", "two positive whole numbers")
+
+
 def pass_over_unread(settings: Settings) -> None:
     """Leave unread only those that would change the maths."""
     for name in settings.unread():

@@ -37,12 +37,15 @@ def write_model(
 ) -> None:
     """Write the weights, and `config_files` beside them.
 
-    With no `dtype`, tensors keep their type. The `carried` ones always do.
+    With no `dtype`, tensors keep their type, or are bfloat16 if the model came quantised. The `carried` ones
+    always keep theirs.
     """
     naming, bytes_by_dtype = Naming.published(architecture), Counter[str]()
+    dtype = dtype or ("bfloat16" if architecture.quantization else None)
 
     def as_stored(name: str) -> np.ndarray:
-        tensor = np.asarray(naming.gather(name, read), dtype and jnp.dtype(dtype), order="C")
+        as_type = jnp.dtype(dtype) if dtype and not naming.is_exact(name) else None
+        tensor = np.asarray(naming.gather(name, read), as_type, order="C")
         if not np.isfinite(tensor).all():
             raise RunFailed(f"{name} holds values that are not finite, so no model was written.")
         bytes_by_dtype[tensor.dtype.name] += tensor.nbytes
@@ -55,6 +58,7 @@ def write_model(
     settings = json.loads(rest.pop("config.json")) | {"architectures": [architecture.family.class_name]}
     # It names code that is not exported.
     settings.pop("auto_map", None)
+    settings.pop("quantization_config", None)
     # transformers 5 reads `dtype`; transformers 4 and most servers read `torch_dtype`.
     settings["dtype"] = settings["torch_dtype"] = max(bytes_by_dtype, key=bytes_by_dtype.__getitem__)
     if TEXT_CONFIG in settings:

@@ -67,6 +67,9 @@ class Naming:
         numbers = (weight.layers[index[0]], *index[1:]) if weight and index else ()
         return replace(tensor, name=tensor.name.format(*numbers)), index[tensor.name.count("{}") :]
 
+    def is_exact(self, tensor_name: str) -> bool:
+        return self.architecture.weights[self.sources[tensor_name][0][0]].exact
+
     def shape(self, tensor_name: str) -> tuple[int, ...]:
         name, index = self.sources[tensor_name][0]
         (tensor, expert), whole = self.find(name, index), self.architecture.weights[name].shape

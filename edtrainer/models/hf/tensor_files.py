@@ -11,6 +11,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.models.families import Architecture
 from edtrainer.models.hf.loading import Tensors, Unread, WeightSource
 from edtrainer.models.hf.naming import Files, Index, Naming
+from edtrainer.models.hf.quantized_files import Dequantized
 from edtrainer.models.settings import read_json
 
 SINGLE_FILE = "model.safetensors"
@@ -23,13 +24,13 @@ _DERIVED = (".inv_freq", ".attn.bias", ".attn.masked_bias")
 class Safetensors:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.headers: dict[str, tuple[tuple[int, ...], str]] = {}
-        self._paths: dict[str, Path] = {}
+        self.paths: dict[str, Path] = {}
         for path in paths:
             self._read_header(path)
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
         # Opened for each read, so that the pages of a large file do not pile up in this process.
-        with safe_open(self._paths[name], framework="numpy") as file:
+        with safe_open(self.paths[name], framework="numpy") as file:
             return file.get_slice(name)[index] if index else file.get_tensor(name)
 
     def _read_header(self, path: Path) -> None:
@@ -37,7 +38,7 @@ class Safetensors:
         try:
             with safe_open(path, framework="numpy") as file:
                 for tensor in file.keys():  # noqa: SIM118 (the file is not iterable)
-                    header, self._paths[tensor] = file.get_slice(tensor), path
+                    header, self.paths[tensor] = file.get_slice(tensor), path
                     dtype = spelt_out.get(header.get_dtype(), header.get_dtype())
                     self.headers[tensor] = tuple(header.get_shape()), dtype
         except (OSError, SafetensorError) as error:
@@ -51,7 +52,7 @@ class TensorFiles(WeightSource):
 
     def __init__(self, folder: Path, architecture: Architecture, files: Files | None = None) -> None:
         self.architecture, self._folder = architecture, folder
-        self._files = files or Safetensors(_list_files(folder))
+        self._files = files or _open(folder, architecture)
         self._naming, problems = self._closest_naming()
         if problems:
             more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
@@ -60,7 +61,8 @@ class TensorFiles(WeightSource):
                 "Use the config.json that came with these weights, or pass --init random."
             )
         self._check_tied_head()
-        dtypes = {str(self._files.headers[name][1]) for name in self._naming.sources}
+        rounded = [name for name in self._naming.sources if not self._naming.is_exact(name)]
+        dtypes = {str(self._files.headers[name][1]) for name in rounded}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
 
     def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
@@ -107,6 +109,11 @@ class TensorFiles(WeightSource):
 
 def unread(files: Files, names: Iterable[str]) -> Tensors:
     return {name: Unread(files.headers[name][0], partial(files.read, name)) for name in names}
+
+
+def _open(folder: Path, architecture: Architecture) -> Files:
+    files = Safetensors(_list_files(folder))
+    return Dequantized(files, architecture.quantization) if architecture.quantization else files
 
 
 def _list_files(folder: Path) -> list[Path]:

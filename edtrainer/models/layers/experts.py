@@ -1,6 +1,6 @@
 """The mixture of experts (MoE): its router, its balancing loss and each layer's load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -73,10 +73,12 @@ class Experts(FeedForward):
         experts, inner, hidden = (self.count, "experts"), (self.width, "mlp"), (config.width, "hidden")
         shared, outer = (self.shared_width, "mlp"), (self.latent or config.width, "hidden")
         # A table with a row for each expert, which optimizers treat as they do the other tables.
-        weights = {"router": Weight.of("embedding", (self.count, None), hidden)}
+        weights = {
+            "router": replace(Weight.of("embedding", (self.count, None), hidden), exact=bool(self.sigmoid))
+        }
         if self.sigmoid:
             # As a bias it has no weight decay, and nothing gives it a gradient.
-            weights["router_correction"] = Weight.of("bias", (self.count, None))
+            weights["router_correction"] = replace(Weight.of("bias", (self.count, None)), exact=True)
         if self.latent:
             weights["to_latent"] = Weight.of("matrix", (self.latent, None), hidden)
         weights |= {f"experts_{n}": Weight.of("matrix", experts, inner, outer) for n in _widening(config)}
@@ -108,6 +110,8 @@ class Experts(FeedForward):
             ranks = self.sigmoid.in_best_groups(scores + scope.weight("router_correction", "float32"))
         else:
             logits = jnp.einsum("bsd,ed->bse", x, scope.weight("router"), preferred_element_type="float32")
+            if "router" in scope.config.biases:
+                logits += scope.weight("router_bias", "float32")
             scores = probabilities = ranks = jax.nn.softmax(logits)
         # Kept under every preset: a recomputation that rounds otherwise might choose other experts.
         chosen = checkpoint_name(lax.top_k(lax.stop_gradient(ranks), self.active)[1], "chosen")
@@ -121,11 +125,7 @@ class Experts(FeedForward):
 
     def run(self, scope: Scope, x: Hidden, chosen: Chosen, shares: Shares) -> Hidden:
         """Return the sum of the chosen experts' outputs, each times its share."""
-        # The kernel gathers these itself.
-        *widening, down = (
-            scope.assemble(scope.arrays, f"experts_{name}", scope.dtype)
-            for name in (*_widening(scope.config), "down")
-        )
+        *widening, down = _ungathered(scope, *_widening(scope.config), "down")
         activation = partial(_activate, scope.config.activation)
         return run_experts(x, chosen, shares, widening, down, activation, scope.mesh, scope.kernels.experts)
 
@@ -157,6 +157,38 @@ class Experts(FeedForward):
             # Applied before the last matmul, so that the backward pass does not need its result.
             inner *= jax.nn.sigmoid(jnp.einsum("bsd,od->bso", x, scope.weight("shared_router")))
         return scope.residual(scope.linear(inner, "shared_down"))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ClampedExperts(Experts):
+    """GPT-OSS's experts, which have biases, and a SwiGLU whose inputs are clamped."""
+
+    # The gate's sigmoid is this much steeper than SiLU's.
+    alpha: float
+    limit: float
+
+    def weights(self, config: "DecoderConfig") -> dict[str, Weight]:
+        weights = super().weights(config)
+        for name in "experts_gate", "experts_up", "experts_down":
+            weights[f"{name}_bias"] = Weight(weights[name].shape[:2], weights[name].axes[:2], "bias")
+        return weights
+
+    def run(self, scope: Scope, x: Hidden, chosen: Chosen, shares: Shares) -> Hidden:
+        gate, up, down, *biases = _ungathered(scope, "gate", "up", "down", "gate_bias", "up_bias")
+        kernel = scope.kernels.experts
+        out = run_experts(x, chosen, shares, (gate, up), down, self._swiglu, scope.mesh, kernel, biases)
+        # The last bias needs no sorting of tokens: it is a small matmul with the shares.
+        all_shares = (jax.nn.one_hot(chosen, self.count) * shares[..., None]).sum(-2)
+        return out + scope.residual(all_shares.astype(x.dtype) @ scope.weight("experts_down_bias"))
+
+    def _swiglu(self, gate: Array, up: Array) -> Array:
+        gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        return gate * jax.nn.sigmoid(self.alpha * gate) * (up + 1)
+
+
+def _ungathered(scope: Scope, *names: str) -> list[Array]:
+    """Return the experts' weights as they are sharded at rest. The kernel gathers them itself."""
+    return [scope.assemble(scope.arrays, f"experts_{name}", scope.dtype) for name in names]
 
 
 def _widening(config: "DecoderConfig") -> tuple[str, ...]:

@@ -38,6 +38,8 @@ class Weight:
     dtype: str = "float32"
     # Its values in a random model, where they are not those of its role.
     start: Uniform | None = None
+    # A small weight that 16 bits would harm. It stays float32 when frozen, and keeps its type in an export.
+    exact: bool = False
 
     @property
     def stacked(self) -> int:

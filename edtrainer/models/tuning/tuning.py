@@ -60,7 +60,7 @@ class Tuning:
         weights: dict[str, Weight] = {}
         for name, weight in describe_weights(config).items() if self.frozen_dtype else ():
             if not (self.bits and weight.role == "matrix"):
-                weights[name] = replace(weight, dtype=str(self.frozen_dtype))
+                weights[name] = weight if weight.exact else replace(weight, dtype=str(self.frozen_dtype))
                 continue
             outputs = weight.shape[-2]
             if outputs * self.bits % 8:
