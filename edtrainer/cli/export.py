@@ -13,4 +13,4 @@ def run(config: str | None, given: dict[str, Any], as_json: bool) -> None:
     from edtrainer.jobs.export import export
 
     result = export(config, **given)
-    show(result, as_json, f"model: {result.model}")
+    show(result, as_json, "\n".join(f"model: {place}" for place in (result.model, result.url) if place))

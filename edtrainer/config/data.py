@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, ValidationError, model_validator
 
-from edtrainer.config.base import Options, option
+from edtrainer.config.base import Options, option, option_of
+from edtrainer.config.revision import ModelRevision, with_revision
+from edtrainer.config.tuning import AddedTokens, TuningOptions
 from edtrainer.io.files import default_cache_path
 
 DEFAULT_SEQ_LEN = 1024
@@ -48,6 +50,13 @@ class Source(Options):
     split: str | None = option(None, "The split to read.")
     subset: str | None = option(None, "The configuration of a Hub data set.")
     columns: Columns = option(None, "This source's own field names.")
+    revision: str | None = option(None, "The branch, tag or commit of a Hub data set.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pin(cls, values: Any) -> Any:
+        return with_revision(values, "path", "revision")
+
     name: str | None = option(None, "What messages and metrics call this source.", pattern=r"^[\w-]{1,60}$")
 
 
@@ -57,8 +66,9 @@ def _read_source(entry: Any, number: int) -> Source:
         return Source.model_validate(entry if is_settings else {"path": entry})
     except ValidationError as error:
         problem = error.errors()[-1]
+        name = problem["loc"][0] if problem["loc"] else "revision"
         raise ValueError(
-            f"Entry {number}, {problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}. "
+            f"Entry {number}, {name}: {problem['msg'].removeprefix('Value error, ')}. "
             f"An entry has a path, and may have: {', '.join(list(Source.model_fields)[1:])}"
         ) from None
 
@@ -110,6 +120,9 @@ class DataOptions(Options):
     data: Sources = _by_content(None, "A file, glob, folder, URL or Hub id; or a list of them.")
     split: str | None = _by_content(None, "The split of a Hub data set or folder. Default: train.")
     subset: str | None = _by_content(None, "The configuration of a Hub data set.")
+    data_revision: str | None = _by_content(
+        None, "The branch, tag or commit of a Hub data set; or write owner/name@v2."
+    )
     columns: Columns = _by_content(None, "Your own field names, as in question=title,answer=body.")
     tokenizer: str | None = _by_content(None, "A Hub id, a folder, or `bytes`. Default: the model's.")
     chat_template: str | None = _by_content(
@@ -149,6 +162,11 @@ class DataOptions(Options):
     def cache_path(self) -> Path:
         return Path(self.cache_dir).expanduser() if self.cache_dir else default_cache_path()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _pin_data(cls, values: Any) -> Any:
+        return with_revision(values, "data", "data_revision")
+
     @model_validator(mode="after")
     def _check_data(self) -> Self:
         if self.data is None:
@@ -182,8 +200,9 @@ class TrainDataOptions(DataOptions):
         return self
 
 
-class PrepareDataOptions(DataOptions):
+class PrepareDataOptions(DataOptions, ModelRevision):
     """The options of `edtrainer data`."""
 
     model: str | None = option(None, "A Hub id or a folder; only its tokenizer and length limit are read.")
+    add_tokens: AddedTokens = option_of(TuningOptions, "add_tokens")
     samples: int = option(3, "Examples to show, with their targets marked.", ge=0)

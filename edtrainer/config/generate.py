@@ -8,6 +8,7 @@ from pydantic import model_validator
 from edtrainer.config.base import Options, option, option_of
 from edtrainer.config.data import DataOptions
 from edtrainer.config.hosts import HostOptions
+from edtrainer.config.revision import ModelRevision
 from edtrainer.config.samples import Texts
 from edtrainer.config.training import Attention, Dtype, EvaluateOptions, MeshOptions
 
@@ -49,7 +50,7 @@ class AnswerOptions(DecodingOptions):
         return self
 
 
-class ModelOptions(Options):
+class ModelOptions(ModelRevision):
     """Which model to load, and how it is laid out on the devices."""
 
     model: str = option_of(EvaluateOptions, "model")

@@ -9,6 +9,7 @@ from pydantic import field_validator, model_validator
 from edtrainer.config.base import Options, option, option_of
 from edtrainer.config.data import DataOptions
 from edtrainer.config.optimizer import OptimizerName
+from edtrainer.config.revision import ModelRevision
 from edtrainer.config.training import ComputeOptions, Remat, TrainOptions
 from edtrainer.config.tuning import TuningOptions
 
@@ -19,7 +20,7 @@ class PlannedOptimizer(Options):
     name: OptimizerName = option("adamw", "The optimizer, whose state must fit too.")
 
 
-class PlanOptions(TuningOptions, ComputeOptions, DataOptions):
+class PlanOptions(TuningOptions, ComputeOptions, DataOptions, ModelRevision):
     ALTERNATIVES: ClassVar = ("tokens", "steps", "epochs")
 
     model: str = option(

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, model_validator
 from edtrainer.config.base import Options, option, option_of
 from edtrainer.config.data import TrainDataOptions
 from edtrainer.config.optimizer import OptimizerOptions
+from edtrainer.config.revision import ModelRevision
 from edtrainer.config.training import ComputeOptions, Remat, TrainOptions
 
 Metric = Literal["cross_entropy", "accuracy", "mse", "mae"]
@@ -63,7 +64,7 @@ class FlaxSearchOptions(MethodOptions):
     out: str | None = option(None, "The selection file to write. Default: no files.", min_length=1)
 
 
-class _Model(Options):
+class _Model(ModelRevision):
     model: str = option_of(TrainOptions, "model")
 
 

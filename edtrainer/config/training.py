@@ -1,5 +1,6 @@
 """Options of the commands that run a model."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -11,6 +12,7 @@ from edtrainer.config.evaluation import MeasureOptions
 from edtrainer.config.fork import inherited_options
 from edtrainer.config.hosts import HostOptions
 from edtrainer.config.optimizer import TrainOptimizerOptions
+from edtrainer.config.revision import ModelRevision
 from edtrainer.config.samples import SampleOptions
 from edtrainer.config.steering import SteeringOptions
 from edtrainer.config.tracking import TrackedOptions
@@ -80,7 +82,7 @@ class ComputeOptions(Options):
         return self
 
 
-class _TrainTarget(Options):
+class _TrainTarget(ModelRevision):
     model: str = option(..., "A Hub id, a model or adapter folder, or an earlier run's folder.", min_length=1)
     out: str = option(
         ...,
@@ -152,7 +154,7 @@ class TrainOptions(
         return self
 
 
-class _SavedModel(Options):
+class _SavedModel(ModelRevision):
     model: str = option(
         ...,
         "A Hub id, a model or adapter folder, a run folder (its newest checkpoint) or one checkpoint.",
@@ -179,9 +181,25 @@ class EvaluateOptions(MeasureOptions, ComputeOptions, DataOptions, _SavedModel):
 
 
 class ExportOptions(_SavedModel):
-    out: str = option(..., "The Hugging Face folder to write; it must be new or empty.", min_length=1)
+    out: str | None = option(
+        None,
+        "The Hugging Face folder to write; it must be new or empty. Required without `push`.",
+        min_length=1,
+    )
     dtype: Dtype | None = option(None, "The type of the written weights. Default: as they are stored.")
     adapter: bool = option(False, "Of a LoRA run, write the PEFT adapter and not the merged model.")
+    push: str | None = option(None, "Upload to this Hub repository, owner/name, with a model card.")
+    public: bool = option(False, "With `push`, make the repository public, or accept one that is.")
+
+    @model_validator(mode="after")
+    def _has_a_place(self) -> Self:
+        if self.push is not None and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.push):
+            raise ValueError(f"push is {self.push!r:.200}. Give a Hub repository as owner/name.")
+        if not (self.out or self.push):
+            raise ValueError("out is required. Pass --out, or --push to upload the model.")
+        if self.public and not self.push:
+            raise ValueError("public has no effect without push. Add --push owner/name.")
+        return self
 
 
 class DemoOptions(Options):

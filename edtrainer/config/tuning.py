@@ -1,10 +1,25 @@
 """Options that say which weights train, and what they are trained toward."""
 
-from typing import Any, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from edtrainer.config.base import Options, option
+
+
+def _read_tokens(value: Any) -> Any:
+    """Accept `none`, and tags with commas between them, as well as a list."""
+    texts = [] if value == "none" else [value] if isinstance(value, str) else value
+    if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
+        return value
+    tokens = [token for text in texts for token in re.split(r"(?<=[>\]])(?:,\s*|\s+)(?=[<\[])", text)]
+    if not all(token and token == token.strip() for token in tokens):
+        raise ValueError("A token may not be empty, nor start or end with a space")
+    return list(dict.fromkeys(tokens))
+
+
+AddedTokens = Annotated[list[str] | None, BeforeValidator(_read_tokens)]
 
 
 class LoraOptions(Options):
@@ -34,6 +49,11 @@ class TuningOptions(Options):
     )
     trainable: str | None = option(
         None, "A file from `edtrainer search`: train only what it selects.", min_length=1, may_change=True
+    )
+    add_tokens: AddedTokens = option(
+        None,
+        "Tokens to add, such as a chat template's markers. Their embeddings start from the mean, and train "
+        "even under LoRA. `none` also leaves a template's untrained markers frozen.",
     )
 
     @field_validator("quantize", mode="before")

@@ -7,6 +7,7 @@ from typing import Any
 _NOTES = {
     "empty prompt": "a user's turn is empty",
     "same answers": "`chosen` and `rejected` are the same, so there is nothing to prefer",
+    "text lost": "the tokenizer has no token for some characters, which are dropped or become unknown",
     "unended": "the chat template ends an answer with no end token",
     "reasoning left out": "the chat template leaves out reasoning that an assistant's turn has",
 }

@@ -1,20 +1,44 @@
 """A program that writes down the tokenizer that transformers builds from a folder.
 
-AutoTokenizer does not always build what tokenizer.json says, and users will run their model with it, so it
-has the last word. It takes seconds to import, so it is asked once for each tokenizer, away from the trainer.
+AutoTokenizer does not always build what tokenizer.json says. Users will run their model with it, so it has
+the last word, unless it takes the tokenizer for another. It takes seconds to import, so it is asked once for
+each tokenizer, away from the trainer.
 """
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # Reads tokenizer.json as it is, in transformers 4 and 5.
+_SAMPLE = "It's 1984, and THE café's cat ate 3.50 €!\n\nif (x_y) {\n    return;\n} дом, 猫, cafe\u0301"
 
-def describe(folder: str) -> dict[str, Any]:
+
+def describe(folder: Path) -> dict[str, Any]:
+    """Describe what AutoTokenizer builds, as `auto`, and where that is a mistake the right one, as `own`."""
     for unneeded in ("torch", "jax", "tensorflow"):
         sys.modules[unneeded] = None  # type: ignore[assignment]
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    built = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    descriptions = {"auto": _description(built)}
+    if _class_name(built) == GENERIC_CLASS or not (folder / "tokenizer.json").exists():
+        return descriptions
+    declared = (get_tokenizer_config(folder).get("tokenizer_class") or "").removesuffix("Fast")
+    as_filed = PreTrainedTokenizerFast.from_pretrained(folder)
+    sample = _sample(as_filed)
+    if _ids(built, sample) == _ids(as_filed, sample):
+        return descriptions
+    if declared and _class_name(built) != declared:  # The model's config.json chose the class.
+        built = AutoTokenizer.from_pretrained(folder, config=PreTrainedConfig(), trust_remote_code=False)
+    if not declared or _words_kept(built, sample) != _words_kept(as_filed, sample):
+        built = as_filed
+    own = _description(built)
+    return descriptions if own == descriptions["auto"] else descriptions | {"own": own}
+
+
+def _description(tokenizer: Any) -> dict[str, Any]:
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise ValueError("its vocabulary is empty")
     templates = tokenizer.chat_template or {}
@@ -22,10 +46,12 @@ def describe(folder: str) -> dict[str, Any]:
     backend = tokenizer.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
+    file = backend.to_str()
     return {
+        "file": file,
         # A post-processor adds special tokens and trims offsets; we want neither.
-        "definition": json.dumps(json.loads(backend.to_str()) | {"post_processor": None}),
-        "class_name": type(tokenizer).__name__,
+        "definition": json.dumps(json.loads(file) | {"post_processor": None}),
+        "class_name": _class_name(tokenizer),
         "size": max(tokenizer.get_vocab().values()) + 1,
         "bos_id": tokenizer.bos_token_id,
         "eos_id": tokenizer.eos_token_id,
@@ -36,9 +62,29 @@ def describe(folder: str) -> dict[str, Any]:
     }
 
 
+def _class_name(tokenizer: Any) -> str:
+    return type(tokenizer).__name__.replace("TokenizersBackend", GENERIC_CLASS)
+
+
+def _sample(tokenizer: Any) -> str:
+    """Some text, with words from all over the tokenizer's own vocabulary."""
+    backend = tokenizer.backend_tokenizer
+    size = backend.get_vocab_size(with_added_tokens=False)
+    words = (backend.decode([token]) for token in range(0, size, size // 200 + 1))
+    return " ".join([_SAMPLE, *(word.strip() for word in words if word.strip().isalpha())])
+
+
+def _ids(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def _words_kept(tokenizer: Any, text: str) -> list[str]:
+    return tokenizer.backend_tokenizer.decode(_ids(tokenizer, text)).split()
+
+
 if __name__ == "__main__":
     try:
-        description = describe(sys.argv[1])
+        descriptions = describe(Path(sys.argv[1]))
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {' '.join(str(error).split()):.300}")
-    print("\n" + json.dumps(description))
+    print("\n" + json.dumps(descriptions))

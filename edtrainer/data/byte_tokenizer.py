@@ -24,7 +24,8 @@ def _definition() -> str:
 
 def byte_files() -> dict[str, bytes]:
     """The files of an ordinary Hugging Face tokenizer."""
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **_SPECIAL_TOKENS}
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **_SPECIAL_TOKENS}
+    config |= {"model_input_names": ["input_ids", "attention_mask"]}
     return {
         "tokenizer.json": _definition().encode(),
         "tokenizer_config.json": json.dumps(config, indent=2).encode(),

@@ -105,6 +105,7 @@ class Encoder:
             self._check_shape(record, shape)
             drafts, real = self._example(example), example.real if isinstance(example, Ids) else None
             unused |= left
+        self._check_text_is_kept(drafts, tally)
         if self.fields and drafts:
             values = read_fields(used, self.fields, real)
             drafts = [draft._replace(values=values) for draft in drafts]
@@ -123,6 +124,16 @@ class Encoder:
         rendered = [draft.content for draft in drafts if isinstance(draft.content, Rendered)]
         tally.update({f"note/{note}" for content in rendered for note in content.notes})
         return drafts
+
+    def _check_text_is_kept(self, drafts: list[_Draft], tally: collections.Counter[str]) -> None:
+        texts = (draft.content.text for draft in drafts if not isinstance(draft.content, Ids))
+        if (lost := max(map(self.tokenizer.lost_share, texts), default=0)) > 0.5:
+            raise BadRow(
+                f"{self.tokenizer.name} has no token for {lost:.0%} of its characters, so its text would be "
+                "lost; --tokenizer takes another"
+            )
+        if lost:
+            tally["note/text lost"] += 1
 
     def _check_shape(self, record: Record, shape: str) -> None:
         if self.shape == "pairs" and shape != PAIR.name:

@@ -17,7 +17,7 @@ from edtrainer.io.errors import UserError
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode sets these aside for a program's own use.
 _MARK = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
-_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"  # How templates spell special tokens.
+TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"  # How templates spell special tokens.
 
 
 class Rendered(NamedTuple):
@@ -29,7 +29,7 @@ class Rendered(NamedTuple):
 class MaskedTemplate:
     def __init__(self, template: ChatTemplate, eos: str | None) -> None:
         self.template = template
-        self.tag = re.compile(f"{re.escape(eos)}|{_TAG}" if eos else _TAG)
+        self.tag = re.compile(f"{re.escape(eos)}|{TAG}" if eos else TAG)
         try:
             self._study(eos)
         except BadRow as problem:

@@ -27,11 +27,12 @@ _STREAM_VERSION = 1  # Raise it when the same files would give other ids. Older 
 _STREAM_QUOTA = 2**20  # A stream's weights are rounded to this many parts.
 
 
-def tokenizer_for(options: DataOptions, model: str | None) -> Tokenizer:
+def tokenizer_for(options: DataOptions, model: str | None, as_transformers: bool = False) -> Tokenizer:
     name = options.tokenizer or model
     if name is None:
         raise UserError("No tokenizer was named. Pass --model, or --tokenizer (`bytes` needs no files).")
-    tokenizer = load_tokenizer(name, options.cache_path, "tokenizer" if options.tokenizer else "model")
+    option = "tokenizer" if options.tokenizer else "model"
+    tokenizer = load_tokenizer(name, options.cache_path, option, as_transformers)
     if options.chat_template:
         return tokenizer.with_template(
             load_template(options.chat_template, tokenizer.adds_bos, options.cache_path)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from edtrainer.config.data import IN_MEMORY, DataOptions, Source
 from edtrainer.io import files
 from edtrainer.io.errors import UserError
+from edtrainer.io.hub import split_revision
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".text", ".md")
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
@@ -21,7 +22,7 @@ _SPLIT_WORDS = {
     "validation": "validation|valid|val|dev|eval",
     "test": "test|testing",
 }
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _CHECKSUM_FIELDS = ("md5Hash", "crc32c", "blob_id")
 
 
@@ -168,8 +169,11 @@ class _Finder:
         import datasets
 
         try:
+            repo, revision = split_revision(name)
             with no_side_calls():
-                splits = dict(datasets.load_dataset_builder(name, self.subset).config.data_files)
+                splits = dict(
+                    datasets.load_dataset_builder(repo, self.subset, revision=revision).config.data_files
+                )
         except Exception as error:
             raise UserError(
                 f"{name}: there is no such file or folder, and the Hugging Face Hub did not give it as a "

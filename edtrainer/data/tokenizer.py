@@ -7,30 +7,24 @@ import importlib.metadata
 import json
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
+from edtrainer.data import tokenizer_files
 from edtrainer.data.byte_tokenizer import byte_description, byte_files
 from edtrainer.data.template import BUILT_IN_TEMPLATES
+from edtrainer.data.tokenizer_files import DEFINITION_FILE, FILES, VOCABULARY_FILES
 from edtrainer.io import checksums, files
 from edtrainer.io.errors import UserError
 from edtrainer.io.hub import locate
 
-VERSION = 1  # Of the cached descriptions.
-_VOCABULARY_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model", "tekken.json"]
-_FILES = [
-    *_VOCABULARY_FILES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-]
+VERSION = 2  # Of the cached descriptions.
+# A tokenizer that keeps these has a token for every byte.
+_RARE_CHARACTERS = "A~é\u0f12\ua66e\U00010348\U0001f9ff"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +40,8 @@ class Tokenizer:
     templates: dict[str, str] = dataclasses.field(repr=False)  # "default", and perhaps "tool_use".
     definition: str = dataclasses.field(repr=False)  # In the JSON of the `tokenizers` library.
     saved_files: dict[str, bytes] = dataclasses.field(repr=False)
+    # For a run from before lost text was checked for, which must keep its rows.
+    may_lose_text: bool = False
 
     @property
     def backend(self) -> tokenizers.Tokenizer:
@@ -70,13 +66,52 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
+    def lost_share(self, text: str) -> float:
+        """The share of the text's characters that have no token: they are dropped, or become unknown."""
+        if self.may_lose_text or self._keeps_any_text:
+            return 0.0
+        lost = sum(text.count(character) for character in set(text) if not self._keeps(character))
+        if lost and all(map(self._keeps, text.split())):  # It has whole words, and not their letters.
+            return 0.0
+        return lost / (len("".join(text.split())) or 1)
+
+    @functools.cached_property
+    def _keeps_any_text(self) -> bool:
+        return all(map(self._keeps, _RARE_CHARACTERS))
+
+    def _keeps(self, piece: str) -> bool:
+        return _keeps(self.backend, piece)
+
     def with_template(self, templates: dict[str, str]) -> "Tokenizer":
-        kept = {name: content for name, content in self.saved_files.items() if not name.endswith(".jinja")}
-        for name, source in templates.items():
-            path = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
-            kept[path] = source.encode()
-        kept = _edit_config(kept, chat_template=None)
-        return dataclasses.replace(self, templates=templates, saved_files=kept)
+        saved = tokenizer_files.with_templates(self.saved_files, templates)
+        return dataclasses.replace(self, templates=templates, saved_files=saved)
+
+    def with_tokens(self, tokens: Sequence[str], special: Collection[str]) -> "Tokenizer":
+        """Make each of `tokens` one token. Those that the vocabulary lacks get the next ids."""
+        present = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        grown = self
+        if absent := [token for token in tokens if token not in present]:
+            backend = tokenizers.Tokenizer.from_str(self.saved_files[DEFINITION_FILE].decode())
+            backend.add_tokens(
+                [tokenizers.AddedToken(t, special=t in special, normalized=False) for t in absent]
+            )
+            file = backend.to_str()
+            definition = json.dumps(json.loads(file) | {"post_processor": None})
+            saved = tokenizer_files.with_definition(self.saved_files, file)
+            grown = dataclasses.replace(self, definition=definition, saved_files=saved)
+        return dataclasses.replace(grown, size=max(self.size, max(grown.added_ids(tokens)) + 1))
+
+    def added_ids(self, tokens: Sequence[str]) -> list[int]:
+        ids = {token.content: number for number, token in self.backend.get_added_tokens_decoder().items()}
+        return [ids[token] for token in tokens]
+
+
+@functools.lru_cache(maxsize=2**16)
+def _keeps(backend: tokenizers.Tokenizer, piece: str) -> bool:
+    """What the tokenizer's own normalizer changes, such as the case, is not lost."""
+    wanted = backend.normalizer.normalize_str(piece) if backend.normalizer else piece
+    back = backend.decode(backend.encode(piece, add_special_tokens=False).ids)
+    return set(wanted) - {"▁"} <= set(back) or piece.isspace()
 
 
 @functools.lru_cache(maxsize=2)
@@ -84,26 +119,46 @@ def _backend(definition: str) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(definition)
 
 
-def load_tokenizer(name: str, cache: Path | None = None, option: str = "tokenizer") -> Tokenizer:
-    """Load the tokenizer of a Hub id or a folder, or "bytes". `option` is what an error calls it."""
+def load_tokenizer(
+    name: str, cache: Path | None = None, option: str = "tokenizer", as_transformers: bool = False
+) -> Tokenizer:
+    """Load the tokenizer of a Hub id or a folder, or "bytes". `option` is what an error calls it.
+
+    `as_transformers` gives what AutoTokenizer builds, even where it takes the tokenizer for another.
+    """
     if name == "bytes":
         return Tokenizer(name, saved_files=byte_files(), **byte_description())
-    folder = locate(name, [*_FILES, "config.json"], option)
-    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+    folder = locate(name, [*FILES, "config.json"], option)
+    if not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
         raise UserError(
             f"{option}: {name} has no tokenizer files (tokenizer.json).\n"
             "Pass --tokenizer with a Hub id or a folder that has them, or --tokenizer bytes."
         )
     with files.explained(name, "read this tokenizer"):
-        found = sorted(path for pattern in _FILES for path in folder.glob(pattern))
+        found = sorted(path for pattern in FILES for path in folder.glob(pattern))
         content = {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
-    if content == byte_files():
-        return Tokenizer(name, saved_files=content, **byte_description())
-    description = _describe(name, folder, content, cache or files.default_cache_path())
-    # Beside another model's config.json, a tokenizer that names no class would be given that model's.
-    if b'"tokenizer_class"' not in content.get("tokenizer_config.json", b""):
-        content = _edit_config(content, tokenizer_class=description["class_name"])
-    return Tokenizer(name, saved_files=content, **description)
+    if built_in := _as_byte_tokenizer(name, content):
+        return built_in
+    descriptions = _describe(name, folder, content, cache or files.default_cache_path())
+    built = descriptions["auto"] if as_transformers else descriptions.get("own", descriptions["auto"])
+    saved = tokenizer_files.as_built(content, built.pop("file"), built["class_name"], built["special_tokens"])
+    return Tokenizer(name, saved_files=saved, may_lose_text=as_transformers, **built)
+
+
+def _as_byte_tokenizer(name: str, content: dict[str, bytes]) -> Tokenizer | None:
+    """The built-in tokenizer, with any template, if these are its files. It needs no transformers."""
+    own, template = byte_files(), content.get("chat_template.jinja", b"")
+    if content.keys() != own.keys() or content[DEFINITION_FILE] != own[DEFINITION_FILE]:
+        return None
+    with contextlib.suppress(ValueError, TypeError):
+        configs = (
+            tokenizer_files.edit_config(each, model_input_names=None, auto_map=None)
+            for each in (own, content)
+        )
+        if len({config[tokenizer_files.CONFIG_FILE] for config in configs}) == 1:
+            tokenizer = Tokenizer(name, saved_files=own, **byte_description())
+            return tokenizer.with_template({"default": template.decode()})
+    return None
 
 
 def load_template(name: str, adds_bos: bool, cache: Path) -> dict[str, str]:
@@ -139,8 +194,8 @@ def _describe(name: str, folder: Path, content: dict[str, bytes], cache: Path) -
         versions, read_model_config(folder).get("model_type"), list(content), *content.values()
     )
     path = str(cache / "tokenizers" / f"{key}.json")
-    if description := files.read_json(path):
-        return description
+    if descriptions := files.read_json(path):
+        return descriptions
     program = Path(__file__).with_name("auto_tokenizer.py")
     done = subprocess.run(
         [sys.executable, "-P", program, folder], stdin=subprocess.DEVNULL, capture_output=True, text=True
@@ -151,12 +206,6 @@ def _describe(name: str, folder: Path, content: dict[str, bytes], cache: Path) -
             f"{name}: transformers cannot load this tokenizer ({cause}).\n"
             "Check that its files are whole, or pass another with --tokenizer."
         )
-    description = json.loads(done.stdout.splitlines()[-1])
-    files.write_json(path, description)
-    return description
-
-
-def _edit_config(content: dict[str, bytes], **changes: str | None) -> dict[str, bytes]:
-    config = json.loads(content.get("tokenizer_config.json", b"{}")) | changes
-    config = {key: value for key, value in config.items() if key not in changes or value is not None}
-    return content | {"tokenizer_config.json": json.dumps(config, indent=2).encode()}
+    descriptions = json.loads(done.stdout.splitlines()[-1])
+    files.write_json(path, descriptions)
+    return descriptions

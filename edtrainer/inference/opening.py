@@ -8,7 +8,6 @@ from typing import Any
 from edtrainer.config.data import DataOptions
 from edtrainer.config.generate import AnswerOptions, ModelOptions
 from edtrainer.config.training import EvaluateOptions
-from edtrainer.data.prepare import tokenizer_for
 from edtrainer.data.records import Record
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.engine.compile_cache import use_compile_cache
@@ -39,7 +38,7 @@ class OpenedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Loaded on first use, since a model that is given only ids needs none."""
-        return self.source.fit_tokenizer(tokenizer_for(self._data_options, self.source.files))
+        return self.source.tokenizer(self._data_options)
 
     def encoder(self, chat: bool, system: str | None = None) -> PromptEncoder:
         return PromptEncoder(self.tokenizer, chat, system, self.date)

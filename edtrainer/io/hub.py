@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import re
 import sys
 import uuid
@@ -10,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from edtrainer.io.errors import UserError
-from edtrainer.io.files import children, default_cache_path, is_local, to_path, writing
+from edtrainer.io.files import children, default_cache_path, explained, is_local, to_path, writing
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 
 
 def locate(name: str, patterns: Sequence[str], option: str) -> Path:
-    """The folder that `name` stands for. From the Hub, only files that match `patterns` are fetched."""
+    """The folder that `name` stands for. From the Hub, only files that match `patterns` are fetched.
+
+    A Hub id may end with `@` and a revision: a branch, a tag or a commit.
+    """
     path = to_path(name)
     if not is_local(path):
         return _download(path, patterns, option)
@@ -32,19 +36,33 @@ def locate(name: str, patterns: Sequence[str], option: str) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    repo, revision = split_revision(name)
     # Only weights take long enough to deserve a bar.
     is_large = any("safetensors" in pattern for pattern in patterns)
     try:
         with contextlib.nullcontext() if is_large and sys.stderr.isatty() else disable_progress_bars():
             return Path(
-                snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["original/*"])
+                snapshot_download(
+                    repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=["original/*"]
+                )
             )
     except (OSError, ValueError) as error:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(
             f"{option}: {name} is not a folder here, and the Hugging Face Hub did not give it ({reason}).\n"
-            "Check the spelling and the network. A gated or private model needs `hf auth login`."
+            f"Check the spelling{', the revision' * bool(revision)} and the network. "
+            "A gated or private model needs `hf auth login`."
         ) from error
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A Hub id and the revision after its `@`. A path stays whole."""
+    repo, _, revision = name.partition("@") if is_hub_id(name) else (name, "", "")
+    return repo, revision or None
 
 
 def _download(folder: Path, patterns: Sequence[str], option: str) -> Path:
@@ -60,6 +78,10 @@ def _download(folder: Path, patterns: Sequence[str], option: str) -> Path:
             if not (target := copy / str(path).removeprefix(f"{folder}/")).exists():
                 target.parent.mkdir(exist_ok=True)
                 partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-                path.fs.get_file(path.path, str(partial))
-                partial.replace(target)
+                try:
+                    with explained(str(path), "download this file"):
+                        path.fs.get_file(path.path, str(partial))
+                    partial.replace(target)
+                finally:
+                    partial.unlink(missing_ok=True)
     return copy

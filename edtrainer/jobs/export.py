@@ -1,55 +1,107 @@
 """The `export` job: write a checkpoint, or any model that loads, as a Hugging Face folder."""
 
+import contextlib
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from edtrainer.config.load import ConfigFile, load_options
 from edtrainer.config.training import ExportOptions
-from edtrainer.data.tokenizer import load_tokenizer
+from edtrainer.data.tokenizer import Tokenizer, load_tokenizer
 from edtrainer.io.errors import UserError
-from edtrainer.io.files import replacing_files, unused_folder, write_files
-from edtrainer.io.terminal import warn
+from edtrainer.io.files import (
+    default_cache_path,
+    output_folder,
+    replacing_files,
+    unused_folder,
+    write_files,
+    write_text,
+)
+from edtrainer.io.hub import locate
+from edtrainer.io.terminal import say, warn
 from edtrainer.models.hf.adapters import adapter_files, read_adapter
 from edtrainer.models.hf.export import write_model
 from edtrainer.models.hf.loading import WeightSource
+from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
+from edtrainer.pretrained.proof import Proof
+from edtrainer.pretrained.publishing import CARD_FILE, model_card, open_repository, upload
 from edtrainer.pretrained.source import ModelSource
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    model: Path
+    # None if it was only uploaded.
+    model: Path | None
     # The checkpoint's step, when the weights came from one.
     step: int | None
+    # With `push`, the repository's page.
+    url: str | None = None
 
 
 def export(config: ConfigFile = None, **options: Any) -> ExportResult:
-    """Write `model` to the folder `out`. Options are those of `edtrainer export`."""
+    """Write `model` to the folder `out`, or upload it. Options are those of `edtrainer export`."""
     settings = load_options(ExportOptions, config, options)
-    out = unused_folder(settings.out, "out")
+    out = unused_folder(settings.out, "out") if settings.out else None
     source = ModelSource.open(settings.model)
     weights = source.weights()
-    try:
-        tokenizer = load_tokenizer(source.files)
-    except UserError as error:
-        warn(f"the export will have no tokenizer: {error}")
-        tokenizer = None
-    beside = source.config_files(tokenizer)
-    with replacing_files(out) as folder:
-        if settings.adapter:
-            write_files(folder, _adapter(weights, settings, beside))
-        else:
-            carried = weights.carried()
-            write_model(folder, source.architecture, beside, weights.tensor, settings.dtype, carried=carried)
-    return ExportResult(out, int(source.checkpoint.name) if source.checkpoint else None)
-
-
-def _adapter(weights: WeightSource, settings: ExportOptions, beside: dict[str, bytes]) -> dict[str, bytes]:
-    if not (isinstance(weights, CheckpointWeights) and (lora := weights.tuning.lora)):
+    if settings.adapter and not (isinstance(weights, CheckpointWeights) and weights.tuning.lora):
         raise UserError(
             f"adapter: {settings.model} has no LoRA checkpoint to take one from. Leave out --adapter."
         )
-    tensors = read_adapter(weights.architecture, lora, weights.stored)
-    tensors = {name: tensor.astype(settings.dtype or "float32") for name, tensor in tensors.items()}
-    return adapter_files(weights.architecture, lora, str(weights.adapter_base), tensors, beside)
+    try:
+        tokenizer = load_tokenizer(source.files, as_transformers=source.keeps_imposed_tokenizer())
+    except UserError as error:
+        warn(f"the export will have no tokenizer: {error}")
+        tokenizer = None
+    url = open_repository(settings.push, settings.public) if settings.push else None
+    with contextlib.ExitStack() as stack:
+        folder = out or Path(stack.enter_context(_scratch_folder()))
+        write = _write_adapter if settings.adapter else _write_model
+        say(proof := write(folder, source, weights, tokenizer, settings.dtype))
+        if settings.push:
+            write_text(folder / CARD_FILE, model_card(settings.push, source, settings.adapter, proof))
+            say(f"uploading to {url}")
+            upload(locate(str(folder), ["*.*", "*/*.*"], "out"), settings.push)
+    return ExportResult(out, int(source.checkpoint.name) if source.checkpoint else None, url)
+
+
+def _scratch_folder() -> tempfile.TemporaryDirectory:
+    """In the cache, since /tmp is often small, or in memory."""
+    cache = output_folder(str(default_cache_path()), "the cache")
+    cache.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix="upload-", dir=cache)
+
+
+def _write_model(
+    out: Path, source: ModelSource, weights: WeightSource, tokenizer: Tokenizer | None, dtype: str | None
+) -> str:
+    architecture, beside = source.architecture, source.config_files(tokenizer)
+    with replacing_files(out) as folder:
+        write_model(folder, architecture, beside, weights.tensor, dtype, carried=weights.carried())
+    if isinstance(weights, CheckpointWeights):
+        # A checkpoint is read whole for each window of layers, so the window is as large as it can be.
+        proof = Proof(architecture, weights.tuning, tokenizer)
+        logits = proof.trainer_logits(weights.stored, psutil.virtual_memory().available // 4)
+    else:
+        proof = Proof(architecture, Tuning(), tokenizer)
+        logits = proof.trainer_logits(weights.tensor)
+    return proof.check_model(out, logits, is_rounded=dtype == "bfloat16" != weights.dtype)
+
+
+def _write_adapter(
+    out: Path, source: ModelSource, weights: WeightSource, tokenizer: Tokenizer | None, dtype: str | None
+) -> str:
+    assert isinstance(weights, CheckpointWeights) and weights.tuning.lora
+    architecture, lora, tokens = source.architecture, weights.tuning.lora, weights.tuning.tokens
+    tensors = read_adapter(architecture, lora, weights.stored, tokens)
+    tensors = {name: tensor.astype(dtype or "float32") for name, tensor in tensors.items()}
+    beside = source.config_files(tokenizer)
+    with replacing_files(out) as folder:
+        write_files(
+            folder, adapter_files(architecture, lora, str(weights.adapter_base), tensors, beside, tokens)
+        )
+    return Proof(architecture, weights.tuning, tokenizer).check_adapter(out, tensors)

@@ -28,11 +28,12 @@ from edtrainer.planning.placement import workload
 from edtrainer.planning.workload import Workload
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
+from edtrainer.pretrained.vocabulary import with_added_tokens
 from edtrainer.training.length import RunLength, estimate_hours, run_length
 
 _HEADER = "# Written by `edtrainer plan`"
 _PLANNED = ("mesh.", "micro_batch_size", "remat")
-_WHAT_TRAINS = {"objective", "lora", "quantize", "trainable", "matmul_dtype"}
+_WHAT_TRAINS = {"objective", "lora", "quantize", "trainable", "add_tokens", "matmul_dtype"}
 _SHOWN = 5
 _MAX_COMPILES = 3
 
@@ -83,6 +84,8 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
     _check_replaceable(Path(settings.out).expanduser())
     machine = parse_topology(settings.topology) if settings.topology else detect_machine(jax.devices())
     source = ModelSource.open(settings.model)
+    if settings.add_tokens:
+        source, _ = with_added_tokens(source, source.tokenizer(settings), settings.add_tokens)
     seq_len = source.row_length(settings.seq_len)
     tuning = _tuning(settings, source)
     work = workload(settings, source.architecture.config, seq_len, machine, settings.optimizer.name, tuning)

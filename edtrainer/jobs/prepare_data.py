@@ -13,12 +13,14 @@ from edtrainer.config.rows import Field
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.encode import CHOSEN, CONTINUES, TARGET
 from edtrainer.data.fields import without_fields
+from edtrainer.data.markers import add_tokens, split_markers_warning
 from edtrainer.data.prepare import Prepared, Preparer, tokenizer_for
 from edtrainer.data.sources import resolve
 from edtrainer.data.store import Store
 from edtrainer.data.tokenizer import Tokenizer, read_model_config
 from edtrainer.io import files
 from edtrainer.io.hub import locate
+from edtrainer.io.terminal import warn
 from edtrainer.objectives.registry import objective_name, row_spec
 
 
@@ -71,11 +73,13 @@ def prepare_with(options: PrepareDataOptions) -> DataResult:
     assert options.data is not None
     rows = row_spec(options.objective)
     corpora = resolve(options.data, options, options.split, held_out=False)
-    tokenizer = tokenizer_for(options, options.model)
+    tokenizer = add_tokens(tokenizer_for(options, options.model), options.add_tokens)
     seq_len = options.seq_len or _default_seq_len(options.model)
     preparer = Preparer(options, tokenizer, seq_len, rows)
     stores = [preparer.store(corpus) for corpus in corpora]
     prepared, _ = preparer.stored(corpora, stores=stores)
+    if prepared.shape != "lm" and (warning := split_markers_warning(tokenizer, bool(options.chat_template))):
+        warn(warning)
     account = prepared.account(objective_name(options.objective, prepared.shape))
     figures = {
         name: account[name] for name in ("objective", "seq_len", "rows", "examples", "tokens", "targets")

@@ -18,6 +18,9 @@ def train(config: ConfigFile = None, **options: Any) -> TrainResult:
     started_at = time.time()
     settings = load_options(TrainOptions, config, options)
     with Loader(settings.loader) as loader:
+        from edtrainer.pretrained.random_start import check_random_start
         from edtrainer.training.training import run_training
 
+        if config and settings.init == "random" and not options.get("init"):
+            check_random_start(settings, config)
         return run_training(settings, loader, started_at)

@@ -20,7 +20,7 @@ from edtrainer.models.layers.interface import Layer, PerToken, TokenMixer
 from edtrainer.models.layers.linear import Hidden, Scope
 from edtrainer.models.layers.norms import norm, post_norm
 from edtrainer.models.scan import LayerScan, index_in
-from edtrainer.models.tuning.tuning import Tuning, assemble, in_layer, stands_for
+from edtrainer.models.tuning.tuning import Tuning, assemble, in_layer, stands_for, with_token_rows
 from edtrainer.models.weights import Params, Weight, describe_weights
 from edtrainer.sharding.mesh import platform_of
 from edtrainer.sharding.rules import constrain
@@ -40,6 +40,8 @@ class Decoder:
     remat: str = "none"
     kernels: Kernels = field(default_factory=Kernels)
     tuning: Tuning = field(default_factory=Tuning)
+    # Takes the place of `LayerScan`, to run some other way through the layers.
+    scan: Callable | None = None
 
     @cached_property
     def trained(self) -> dict[str, Weight]:
@@ -106,7 +108,7 @@ class Decoder:
         outer = self._scope(params, jnp.int32(0))
         use = jnp.zeros((len(experts.layers), 2, len(tokens), experts.count)) if experts else None
         x = outer.residual(self._embed(params, tokens, positions))
-        scan = LayerScan(
+        scan = self.scan or LayerScan(
             layers, self.frozen, self.trained, self.remat, platform_of(self.mesh), cache is not None
         )
         x, cache, use = scan(layer, params, (x, cache, use))
@@ -114,7 +116,10 @@ class Decoder:
 
     def head(self, params: Params) -> Float[Array, "vocab hidden"]:
         name = self._head_name
-        return assemble(params, name, "float32") if self.trains_head else params[name]
+        head = assemble(params, name, "float32") if self.trains_head else params[name]
+        if self.tuning.tokens:
+            head = with_token_rows(head, jnp.arange(len(head)), self.tuning.tokens, params[f"{name}.rows"])
+        return head
 
     def logits(self, params: Params, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
         head = self.head(params).astype(self.dtype)
@@ -127,6 +132,8 @@ class Decoder:
 
     def _embed(self, params: Params, tokens: PerToken, positions: PerToken) -> Hidden:
         x = look_up(params["embedding"], ("vocab", "hidden"), tokens, self.mesh, self.dtype)
+        if self.tuning.tokens:
+            x = with_token_rows(x, tokens, self.tuning.tokens, params["embedding.rows"])
         x *= self.config.embedding_scale
         if self.config.learned_positions:
             x += look_up(params["positions"], (None, "hidden"), positions, self.mesh, self.dtype)

@@ -71,6 +71,8 @@ class Workload:
     def trained_head(self) -> int:
         """How many of the head's weights train."""
         name = "embedding" if self.config.tied_head else "head"
+        if f"{name}.rows" in self.trained:  # Their gradient is taken from the whole head's.
+            return self.weights[name].size
         return sum(weight.size for key, weight in self.trained.items() if stands_for(key) == name)
 
     @cached_property

@@ -54,7 +54,7 @@ class CheckpointWeights(WeightSource):
             self._held = {
                 key: held for key, held in self._held.items() if stands_for(key) == stands_for(name)
             }
-            self._held[name] = self._restore(name, self._stored[name], _host_mesh())
+            self._held[name] = self._restore(name, self._stored[name], host_mesh())
         return np.asarray(self._held[name])[index]
 
     def _restore(self, name: str, weight: Weight, mesh: Mesh) -> jax.Array:
@@ -62,8 +62,8 @@ class CheckpointWeights(WeightSource):
         return restore_params(folder, {name: weight.abstract(mesh)})[name]
 
 
-def _host_mesh() -> Mesh:
-    """A whole stack may be more than one accelerator holds."""
+def host_mesh() -> Mesh:
+    """One CPU device of this host, since a whole stack may be more than an accelerator holds."""
     try:
         return build_mesh({}, jax.local_devices(backend="cpu")[:1])
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.

@@ -1,17 +1,15 @@
 """The files that go beside a model's weights: config, generation config and tokenizer."""
 
-import contextlib
-import datetime
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from edtrainer.data.encode import TARGET, Encoder
-from edtrainer.data.records import Record
+from edtrainer.data.markers import turn_end
 from edtrainer.data.tokenizer import Tokenizer
-from edtrainer.io.errors import UserError
+from edtrainer.data.tokenizer_files import beside_model
 from edtrainer.models.hf.export import json_bytes
 from edtrainer.models.settings import read_json
+from edtrainer.pretrained.portable_config import portable
 
 GENERATION_FILE = "generation_config.json"
 _TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -27,30 +25,27 @@ def config_files(
     generation = {name: settings[name] for name in _TOKEN_SETTINGS if settings.get(name) is not None}
     if generation_file.exists():
         generation = read_json(generation_file)
+    files: dict[str, bytes] = {}
     if tokenizer:
-        stops = _as_list(generation.get("eos_token_id"))
-        if tokenizer.eos_id is not None and tokenizer.eos_id not in stops + _as_list(
-            settings.get("eos_token_id")
-        ):
+        stops = stop_ids(generation)
+        if tokenizer.eos_id is not None and tokenizer.eos_id not in stops + stop_ids(settings):
             # The model's special ids are those of another tokenizer.
             ids = dict(
                 zip(_TOKEN_SETTINGS, (tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id), strict=True)
             )
             settings, generation, stops = {**settings, **ids}, generation | ids, [tokenizer.eos_id]
-        if chat and (turn_end := _turn_end(tokenizer)) is not None and turn_end not in stops:
-            generation["eos_token_id"] = [*stops, turn_end]
-    files = tokenizer.saved_files if tokenizer else {}
-    return files | {GENERATION_FILE: json_bytes(generation), "config.json": json_bytes(settings)}
+        if missing := [token for token in trained_stops(tokenizer, chat) if token not in stops]:
+            generation["eos_token_id"] = [*stops, *missing]
+        files = beside_model(tokenizer.saved_files, str(settings.get("model_type")))
+    return files | {GENERATION_FILE: json_bytes(generation), "config.json": json_bytes(portable(settings))}
 
 
-def _turn_end(tokenizer: Tokenizer) -> int | None:
-    with contextlib.suppress(UserError):  # Rows of ready-made ids need no template.
-        encode = Encoder(tokenizer, "sft", {}, False, datetime.date.today())
-        tokens = encode([Record("a sample", {"question": "Hello", "answer": "Hello"}, 0)]).tokens
-        last = int(tokens[tokens < 0][-1] & ~TARGET)
-        return last if last in tokenizer.backend.get_added_tokens_decoder() else None
-    return None
+def trained_stops(tokenizer: Tokenizer, chat: bool) -> list[int]:
+    """The tokens that end a document and, with `chat`, an assistant's turn."""
+    ends = (tokenizer.eos_id, turn_end(tokenizer) if chat else None)
+    return list(dict.fromkeys(token for token in ends if token is not None))
 
 
-def _as_list(ids: Any) -> list[int]:
+def stop_ids(settings: Mapping[str, Any]) -> list[int]:
+    ids = settings.get("eos_token_id")
     return [] if ids is None else ids if isinstance(ids, list) else [ids]

@@ -1,26 +1,32 @@
 """Open whatever `--model` names: a Hub id, a model folder, an adapter, a run folder or one checkpoint."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edtrainer.config.data import DEFAULT_SEQ_LEN
+from edtrainer.config.data import DEFAULT_SEQ_LEN, DataOptions
+from edtrainer.config.yaml_file import read_options
+from edtrainer.data.markers import add_tokens
+from edtrainer.data.prepare import tokenizer_for
 from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.data.tokenizer_files import VOCABULARY_FILES
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import is_local, to_path
 from edtrainer.io.hub import locate
 from edtrainer.io.terminal import warn
 from edtrainer.models.families import Architecture, read_architecture
+from edtrainer.models.families.multimodal import TEXT_CONFIG
 from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapted, AdapterConfig
 from edtrainer.models.hf.easydel_files import EasyDelFiles, is_easydel
 from edtrainer.models.hf.loading import WeightSource
+from edtrainer.models.hf.new_rows import NewRows
 from edtrainer.models.hf.tensor_files import INDEX_FILE, TensorFiles
 from edtrainer.models.settings import read_json
 from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
 from edtrainer.pretrained.config_files import GENERATION_FILE, config_files
-from edtrainer.runs.folder import find_in_run
+from edtrainer.runs.folder import RunFolder, RunRecord, find_in_run
 
-_TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model", "tekken.json"]
 _PROCESSOR_FILES = ["*processor_config.json", "chat_template.json"]
 
 
@@ -37,6 +43,11 @@ class ModelSource:
     base: "ModelSource | None" = None
     adapter_folder: Path | None = None
     easydel: EasyDelFiles | None = None
+    # The tokens whose rows train even where the rest is frozen: added ones, and an adapter's.
+    tokens: tuple[int, ...] = ()
+    # If rows were added: the model as it is stored, and the ids that are new to its tokenizer.
+    stored: "ModelSource | None" = None
+    new_tokens: tuple[int, ...] = ()
 
     @classmethod
     def open(cls, name: str, adapter: bool = True) -> "ModelSource":
@@ -60,17 +71,49 @@ class ModelSource:
 
     @classmethod
     def _open_adapter(cls, name: str, folder: Path) -> "ModelSource":
-        base_name = AdapterConfig(folder).base
+        config = AdapterConfig(folder)
         try:
-            base = cls.open(base_name, adapter=False)
+            base = cls.open(config.base, adapter=False)
         except UserError as error:
             raise UserError(
                 f"{error}\nThat model is the base_model_name_or_path in {folder / ADAPTER_CONFIG}. If it has "
                 "moved, correct it there."
             ) from None
-        found = locate(name, _TOKENIZER_FILES, "model")
-        files = name if any(any(found.glob(pattern)) for pattern in _TOKENIZER_FILES) else base.files
-        return replace(base, name=name, files=files, checkpoint=None, base=base, adapter_folder=folder)
+        if max(config.tokens, default=0) >= base.architecture.config.vocab:
+            base = base.with_rows([], new=[max(config.tokens)])
+        found = locate(name, VOCABULARY_FILES, "model")
+        files = name if any(any(found.glob(pattern)) for pattern in VOCABULARY_FILES) else base.files
+        adapted = replace(base, name=name, files=files, checkpoint=None, base=base, adapter_folder=folder)
+        return replace(adapted, tokens=tuple(sorted(config.tokens)))
+
+    def with_rows(self, tokens: Sequence[int], new: Sequence[int]) -> "ModelSource":
+        """The model with a row for each of the `new` ids, in which the rows of `tokens` train."""
+        trained = tuple(sorted({*self.tokens, *tokens}))
+        if self.base:
+            base = self.base.with_rows(tokens, new)
+            return replace(self, base=base, architecture=base.architecture, tokens=trained)
+        architecture = _resized(self.architecture, max(new, default=0) + 1)
+        return replace(self, architecture=architecture, tokens=trained, stored=self, new_tokens=tuple(new))
+
+    def tokenizer(self, options: DataOptions, as_transformers: bool = False) -> Tokenizer:
+        """The tokenizer that `options` name, or else the model's, fitted to the model."""
+        as_transformers |= not options.tokenizer and self.keeps_imposed_tokenizer()
+        tokenizer = tokenizer_for(options, self.files, as_transformers)
+        if record := self.run_record():  # A run's config.yaml names the tokenizer without these.
+            tokenizer = add_tokens(tokenizer, record.options.get("add_tokens"))
+        return self.fit_tokenizer(tokenizer)
+
+    def keeps_imposed_tokenizer(self) -> bool:
+        """Whether this is from a run that took whatever transformers built for the model's tokenizer."""
+        record, config = self.run_record(), RunFolder(to_path(self.files).resolve().parent).config
+        is_older = record is not None and record.tokenizer_version == 1 and config.exists()
+        return is_older and not read_options(config).get("tokenizer")
+
+    def run_record(self) -> RunRecord | None:
+        """That of the run whose folder the model is in, if it is in one."""
+        folder = to_path(self.files).resolve()
+        run = RunFolder(folder.parent)
+        return run.read_record() if folder in (run.base, run.model, run.adapter) else None
 
     @property
     def generation_file(self) -> Path:
@@ -88,6 +131,8 @@ class ModelSource:
         """Fetches the weights and checks them, without reading them yet. An adapter is merged in."""
         if self.base:
             return Adapted(self.base.weights(), locate(self.name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], "model"))
+        if self.stored:
+            return NewRows(self.stored.weights(), self.architecture, self.new_tokens, self.tokens)
         if self.easydel:
             return TensorFiles(self.folder, self.architecture, self.easydel)
         if self.checkpoint:
@@ -98,6 +143,8 @@ class ModelSource:
         """The weights' type, with no download: that of local files, else of config.json, else float32."""
         if self.checkpoint or self.base:  # Trained and merged weights are float32.
             return "float32"
+        if self.stored:
+            return self.stored.frozen_dtype()
         with contextlib.suppress(UserError):
             return TensorFiles(self.folder, self.architecture, self.easydel).dtype
         stated = self.architecture.settings.get("dtype") or self.architecture.settings.get("torch_dtype")
@@ -136,3 +183,15 @@ class ModelSource:
                 "or raise vocab_size and pass --init random."
             )
         return replace(tokenizer, size=vocab)
+
+
+def _resized(architecture: Architecture, vocab: int) -> Architecture:
+    """The architecture with at least `vocab` rows in its embedding."""
+    if vocab <= architecture.config.vocab:
+        return architecture
+    settings = dict(architecture.settings)
+    if TEXT_CONFIG in settings:
+        settings[TEXT_CONFIG] = settings[TEXT_CONFIG] | {"vocab_size": vocab}
+    if TEXT_CONFIG not in settings or "vocab_size" in settings:
+        settings["vocab_size"] = vocab
+    return replace(architecture, config=replace(architecture.config, vocab=vocab), settings=settings)

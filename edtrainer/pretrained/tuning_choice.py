@@ -1,6 +1,7 @@
 """From a command's options to which weights train."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from edtrainer.config.tuning import TuningOptions
@@ -34,12 +35,14 @@ def choose_tuning(options: TuningOptions, source: ModelSource, stored_dtype: Cal
     """`stored_dtype` is asked only if something is frozen, since the answer may take a download."""
     architecture, lora = source.architecture, options.lora
     if options.trainable:
-        selection = read_selection(options.trainable, units(architecture))
-        return sparse_tuning(architecture, selection, stored_dtype())
+        # The search saw the model before any tokens were added.
+        selection = read_selection(options.trainable, units((source.stored or source).architecture))
+        return replace(sparse_tuning(architecture, selection, stored_dtype()), tokens=source.tokens)
     if lora.rank:
         targets = find_targets(architecture, lora.targets or [ALL_LINEAR])
         bits = {"int8": 8, "nf4": 4, None: None}[options.quantize]
-        return Tuning(stored_dtype(), bits, Lora(lora.rank, lora.alpha or 2.0 * lora.rank, targets))
+        adapter = Lora(lora.rank, lora.alpha or 2.0 * lora.rank, targets)
+        return Tuning(stored_dtype(), bits, adapter, tokens=source.tokens)
     for name, value in {
         "quantize": options.quantize,
         "lora.alpha": lora.alpha,

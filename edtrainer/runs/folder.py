@@ -15,6 +15,7 @@ from edtrainer.runs.lock import LOCK_FILE
 from edtrainer.tracking.run import has_steps
 
 VERSION = 1
+TOKENIZER_VERSION = 2
 _STORE = "token-store"
 # A network file system may take this long to show what another host wrote.
 _VISIBLE_WITHIN_S = 10
@@ -44,6 +45,8 @@ class RunRecord:
     tuning: dict[str, Any] = field(default_factory=dict)
     # With LoRA, the model that the adapter belongs to.
     adapter_base: str | None = None
+    # In 1, a run took whatever transformers built for its tokenizer, even another one. It keeps those ids.
+    tokenizer_version: int = 1
     # Of a fork: the parent's `path` and the `step` that it goes on from, and the data's cursor there.
     parent: dict[str, Any] | None = None
     data_start: dict[str, Any] = field(default_factory=lambda: {"batch": 0})

@@ -15,7 +15,7 @@ from jax import lax
 
 from edtrainer.config.search import SearchOptions
 from edtrainer.config.training import TrainOptions
-from edtrainer.data.prepare import Prepared, prepare_training, tokenizer_for
+from edtrainer.data.prepare import Prepared, prepare_training
 from edtrainer.engine.compile_cache import use_compile_cache
 from edtrainer.engine.compiler import compile_step
 from edtrainer.engine.evaluation import mean_outcome
@@ -96,8 +96,7 @@ class LanguageProblem(EngineProblem):
                 f"{options.objective}. Leave it out."
             )
         source = ModelSource.open(options.model)
-        tokenizer = tokenizer_for(options, source.files)
-        tokenizer = source.fit_tokenizer(tokenizer)
+        tokenizer = source.tokenizer(options)
         seq_len, weights = source.row_length(options.seq_len), source.weights()
         placement = _place(options, weights, seq_len)
         data, held_out = prepare_training(options, tokenizer, seq_len, row_spec(options.objective))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from edtrainer.config.data import Source
 from edtrainer.config.planning import PlanOptions
-from edtrainer.data.prepare import Preparer, tokenizer_for
+from edtrainer.data.markers import add_tokens
+from edtrainer.data.prepare import Preparer
 from edtrainer.data.sources import Corpus, resolve
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import say
@@ -89,7 +90,7 @@ def _small_and_local(settings: PlanOptions) -> list[Corpus]:
 def _from_data(
     settings: PlanOptions, source: ModelSource, corpora: list[Corpus], work: Workload
 ) -> RunLength:
-    tokenizer = source.fit_tokenizer(tokenizer_for(settings, source.files))
+    tokenizer = add_tokens(source.tokenizer(settings), settings.add_tokens)
     preparer = Preparer(settings, tokenizer, work.seq_len, row_spec(settings.objective))
     data, _ = preparer.stored(corpora, settings.eval_fraction or 0.0)
     say("\n".join(data.describe()))

@@ -1,16 +1,15 @@
 """Everything that `train` checks and decides before it compiles or writes anything."""
 
 import datetime
-import json
 import uuid
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import jax
 
 from edtrainer import __version__
 from edtrainer.config.training import TrainOptions
-from edtrainer.data.prepare import Prepared, prepare_training, tokenizer_for
+from edtrainer.data.prepare import Prepared, prepare_training
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.evaluation.measures import Measures
 from edtrainer.io.errors import UserError
@@ -23,7 +22,8 @@ from edtrainer.optimizers.updates import OwnRates
 from edtrainer.planning.placement import Placement, place
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
-from edtrainer.runs.folder import RunFolder, RunRecord
+from edtrainer.pretrained.vocabulary import check_markers, with_added_tokens
+from edtrainer.runs.folder import TOKENIZER_VERSION, RunFolder, RunRecord
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.training.by_name import own_rates
 from edtrainer.training.callbacks import load_callbacks
@@ -113,9 +113,11 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     with hosts.together():
         rows, callbacks = row_spec(options.objective), load_callbacks(options.callbacks or ())
         source, tokenizer = _open_model(options, home, past)
-        tokenizer = source.fit_tokenizer(tokenizer)
+        source, tokenizer = with_added_tokens(source, tokenizer, options.add_tokens)
         seq_len = source.row_length(settled.options.seq_len)
         tuning = _tuning(settled, source, past if taken else None)
+        if past:  # Whether markers were untrained is settled at the first launch.
+            tuning = replace(tuning, tokens=tuple(past.tuning.get("tokens", ())))
         stored = None if options.init == "random" else source.frozen_dtype
         placement = place(settled.options, source.architecture.config, seq_len, tuning, stored)
     if any("strftime_now" in template for template in tokenizer.templates.values()):
@@ -127,6 +129,9 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     data, eval_data = hosts.leader_first(lambda: prepare_training(preparing, tokenizer, seq_len, rows))
 
     with hosts.together():
+        if data.shape != "lm" and not past and (tokens := check_markers(options, source, tokenizer, tuning)):
+            tuning = replace(tuning, tokens=tokens)
+            placement = place(settled.options, source.architecture.config, seq_len, tuning, stored)
         samples, date = None, settled.options.template_date or datetime.date.fromisoformat(today)
         measures = Measures(options, eval_data, rows, source, tokenizer, date)
         if options.samples.prompts:
@@ -174,10 +179,11 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         exported_step=earlier.exported_step if earlier else None,
         ended_step=earlier.ended_step if earlier else None,
         skip_steps=options.skip_steps or [],
-        tuning=json.loads(json.dumps(asdict(tuning))) if tuning.frozen_dtype else {},
+        tuning=tuning.to_json() if tuning.frozen_dtype else {},
         adapter_base=(past.adapter_base if past else _adapter_base(source)) if tuning.lora else None,
         parent=forked,
         data_start=data_start,
+        tokenizer_version=past.tokenizer_version if past else TOKENIZER_VERSION,
     )
     setup = Setup(
         options,
@@ -258,13 +264,14 @@ def _adapter_base(source: ModelSource) -> str:
 def _open_model(
     options: TrainOptions, run: RunFolder, earlier: RunRecord | None
 ) -> tuple[ModelSource, Tokenizer]:
+    as_transformers = bool(earlier and earlier.tokenizer_version == 1)
     try:
         source = ModelSource.open(options.model)
-        return source, tokenizer_for(options, source.files)
+        return source, source.tokenizer(options, as_transformers)
     except UserError as error:
         if earlier is None or options.model != earlier.options["model"] or not run.saved_steps():
             raise
         source = ModelSource.open(str(run.base))
-        tokenizer = tokenizer_for(options, source.files)
+        tokenizer = source.tokenizer(options)
         warn(f"{str(error).splitlines()[0]} Going on with the config and tokenizer in {run.base}.")
         return source, tokenizer

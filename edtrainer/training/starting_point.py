@@ -36,7 +36,7 @@ def starting_arrays(source: ModelSource, decoder: Decoder, init: str, seed: int)
         if not decoder.frozen:
             return weights.params(mesh), {}
         if tuning.lora and isinstance(weights, Adapted):
-            return weights.trained(mesh), weights.base.frozen(tuning, mesh)
+            return weights.trained(tuning, mesh), weights.base.frozen(tuning, mesh)
         frozen = weights.frozen(tuning, mesh)
         return start_trained(config, tuning, frozen, mesh, seed), frozen
 

@@ -13,12 +13,11 @@ from edtrainer.config.training import TrainOptions
 from edtrainer.engine.compile_cache import use_compile_cache
 from edtrainer.engine.state import TrainState, initial_state
 from edtrainer.io.errors import UserError
-from edtrainer.io.files import replacing_files, write_files
+from edtrainer.io.files import write_files
 from edtrainer.io.terminal import warn
 from edtrainer.loader.client import Loader, merge_cursors
-from edtrainer.models.hf.adapters import ADAPTER_CONFIG, adapter_files, read_adapter
-from edtrainer.models.hf.export import WEIGHT_FILES, export_reads, load_carried, save_carried, write_model
-from edtrainer.models.hf.merging import read_from_devices, read_merged
+from edtrainer.models.hf.adapters import ADAPTER_CONFIG
+from edtrainer.models.hf.export import load_carried, save_carried
 from edtrainer.models.tuning.selection_file import recorded_peak
 from edtrainer.models.weights import Params
 from edtrainer.optimizers.schedules import learning_rate
@@ -30,6 +29,7 @@ from edtrainer.runs.standing import EarlyStop
 from edtrainer.tracking.run import RunTracker, check_profile, last_records
 from edtrainer.tracking.units import size
 from edtrainer.training.evaluation import Evaluation, has_evaluated
+from edtrainer.training.export import export_run
 from edtrainer.training.fork import Parent
 from edtrainer.training.reference_pass import reference_table
 from edtrainer.training.result import TrainResult
@@ -167,24 +167,11 @@ class Training:
         return EarlyStop(early.metric or best or "loss", early.patience, early.min_delta, self.run.hosts)
 
     def _export(self, state: TrainState) -> None:
-        """Write the model and any adapter. Every host takes part in each read, and the leader writes."""
-        record, run, config_files = self.setup.record, self.run.folder, self._config_files
-        architecture, tuning = self.setup.source.architecture, self.setup.placement.decoder.tuning
-        record.exported_step, record.ended_step = int(state.step), self.run.saved_step
-        stored = read_from_devices(self._frozen | state.params)
-        adapter = read_adapter(architecture, tuning.lora, stored) if tuning.lora else {}
-        read = read_merged(architecture.config, tuning, stored)
-        if not self.run.hosts.is_leader:
-            for source in export_reads(architecture):
-                read(*source)
-            return
-        with replacing_files(run.model, WEIGHT_FILES) as folder:
-            write_model(folder, architecture, config_files, read, carried=load_carried(run.base))
-        if tuning.lora:
-            files = adapter_files(architecture, tuning.lora, str(record.adapter_base), adapter, config_files)
-            with replacing_files(run.adapter) as folder:
-                write_files(folder, files)
-        run.write_record(record)
+        record, run = self.setup.record, self.run
+        record.exported_step, record.ended_step = int(state.step), run.saved_step
+        export_run(self.setup, run.folder, run.hosts, self._frozen | state.params, self._config_files)
+        if run.hosts.is_leader:
+            run.folder.write_record(record)
 
     def _arrays(self, load: Load | None) -> tuple[Params, Params]:
         """Return the trained arrays, unless a checkpoint has them, and all that the step only reads."""

@@ -1,7 +1,7 @@
 """Read and write LoRA adapters in PEFT's format."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -10,7 +10,7 @@ import safetensors.numpy
 from jax.sharding import Mesh
 
 from edtrainer.io.errors import UserError
-from edtrainer.io.terminal import warn
+from edtrainer.io.hub import is_hub_id, split_revision
 from edtrainer.models.families import Architecture
 from edtrainer.models.hf.export import json_bytes
 from edtrainer.models.hf.loading import Index, Tensors, WeightSource
@@ -18,11 +18,12 @@ from edtrainer.models.hf.naming import ReadTensor
 from edtrainer.models.hf.tensor_files import DTYPES, Safetensors
 from edtrainer.models.hf.units import adaptable, peft_targets
 from edtrainer.models.settings import Settings, read_json
-from edtrainer.models.tuning.tuning import Lora, Tuning
+from edtrainer.models.tuning.tuning import TABLES, Lora, Tuning, stands_for
 from edtrainer.models.weights import Params
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_TOKENS = "trainable_token_indices"
 # The tensors show which modules have an adapter; the rest matters only beside a setting that is refused.
 _NO_EFFECT = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
@@ -44,11 +45,23 @@ class AdapterConfig:
             settings.invalid("base_model_name_or_path", "the Hub id or the folder of the adapter's model")
         is_stabilised = settings.switch("use_rslora", False)
         self.alpha = settings.number("lora_alpha", 8) * (math.sqrt(self.rank) if is_stabilised else 1)
-        if revision := settings.get("revision"):
-            warn(f"{path}: revision {revision!r} is passed over, and the newest {self.base} is used.")
+        if (revision := settings.get("revision")) and is_hub_id(self.base):
+            self.base += f"@{revision}"
+        self.tokens = _read_tokens(settings)
         for name in settings.unread():
             if name not in _NO_EFFECT and settings.get(name):
                 settings.refuse(name, "Merge the adapter with PEFT (merge_and_unload), and give that model.")
+
+
+def _read_tokens(settings: Settings) -> tuple[int, ...]:
+    """The tokens whose rows the adapter holds, in the order of those rows."""
+    value = settings.get(_TOKENS, [])
+    lists = list(value.values()) if isinstance(value, dict) and value else [value]
+    ids = lists[0]
+    are_ids = isinstance(ids, list) and all(type(token) is int and 0 <= token < 2**24 for token in ids)
+    if not are_ids or len(set(ids)) < len(ids) or any(other != ids for other in lists):
+        settings.invalid(_TOKENS, "a list of distinct token ids, the same for each layer")
+    return tuple(ids)
 
 
 class Adapted(WeightSource):
@@ -63,11 +76,14 @@ class Adapted(WeightSource):
             )
         self._files, config = Safetensors([folder / ADAPTER_WEIGHTS]), AdapterConfig(folder)
         possible = Lora(config.rank, config.alpha, tuple(adaptable(self.architecture)))
-        tensors = _tensors(self.architecture, possible)
+        tensors = _tensors(self.architecture, possible, config.tokens)
         self._names = {at: name for name, at in tensors if name in self._files.headers}
         used = {key.partition(".")[0] for key, _ in self._names}
         self.lora = Lora(config.rank, config.alpha, tuple(name for name in possible.targets if name in used))
-        self._weights = Tuning("float32", lora=self.lora).trained(self.architecture.config)
+        self._tokens = config.tokens
+        self._weights = Tuning("float32", lora=self.lora, tokens=config.tokens).trained(
+            self.architecture.config
+        )
         if problems := sorted(self._problems()):
             raise UserError(
                 f"{folder}: this is not a plain LoRA adapter for the layers of {config.base}: "
@@ -77,6 +93,12 @@ class Adapted(WeightSource):
 
     def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
         tensor = self.base.tensor(name, index, part).astype(np.float32)
+        if (f"{name}.rows", ()) in self._names:
+            rows, columns = (*part, slice(None), slice(None))[:2]
+            ids = range(self.architecture.config.vocab)[rows]
+            for token, row in zip(self._tokens, self.adapter_tensor(f"{name}.rows", ()), strict=True):
+                if token in ids:
+                    tensor[ids.index(token)] = row[columns]
         if name not in self.lora.targets:
             return tensor
         outputs, inputs = part or (slice(None), slice(None))
@@ -86,11 +108,14 @@ class Adapted(WeightSource):
     def carried(self) -> Tensors:
         return self.base.carried()
 
-    def trained(self, mesh: Mesh) -> Params:
-        """The adapter's own arrays, to train them further."""
+    def trained(self, tuning: Tuning, mesh: Mesh) -> Params:
+        """The adapter's own arrays, to train them further. `tuning` may add tokens to it."""
         arrays: Params = {}
-        for key, weight in self._weights.items():
-            stack = np.stack([self.adapter_tensor(key, (at,)) for at in range(len(weight.layers))])
+        for key, weight in tuning.trained(self.architecture.config).items():
+            if weight.layers:
+                stack = np.stack([self.adapter_tensor(key, (at,)) for at in range(len(weight.layers))])
+            else:
+                stack = self.tensor(stands_for(key), ())[list(tuning.tokens)]
             arrays[key] = jax.make_array_from_callback(stack.shape, weight.sharding(mesh), stack.__getitem__)
         return arrays
 
@@ -104,17 +129,21 @@ class Adapted(WeightSource):
         headers = self._files.headers
         yield from (f"{name} has no place in the model" for name in headers.keys() - self._names.values())
         for (key, index), name in self._names.items():
-            shape, expected = headers[name][0], self._weights[key].shape[1:]
+            shape, expected = headers[name][0], self._weights[key].shape[len(index) :]
             if shape != expected or str(headers[name][1]) not in DTYPES:
                 yield f"{name} is {headers[name][1]} of shape {shape}, not floats of shape {expected}"
-            if any((key[:-1] + side, index) not in self._names for side in "ab"):
+            if index and any((key[:-1] + side, index) not in self._names for side in "ab"):
                 yield f"{name} lacks its other half"
+        if self._tokens and not any(key.endswith(".rows") for key, _ in self._names):
+            yield f"it has {_TOKENS}, but not their rows"
         if not headers:
             yield "it has no tensors"
 
 
-def read_adapter(architecture: Architecture, lora: Lora, read: ReadTensor) -> dict[str, np.ndarray]:
-    return {name: np.ascontiguousarray(read(*at)) for name, at in _tensors(architecture, lora)}
+def read_adapter(
+    architecture: Architecture, lora: Lora, read: ReadTensor, tokens: Sequence[int] = ()
+) -> dict[str, np.ndarray]:
+    return {name: np.ascontiguousarray(read(*at)) for name, at in _tensors(architecture, lora, tokens)}
 
 
 def adapter_files(
@@ -123,8 +152,10 @@ def adapter_files(
     base: str,
     tensors: Mapping[str, np.ndarray],
     config_files: Mapping[str, bytes] | None = None,
+    tokens: Sequence[int] = (),
 ) -> dict[str, bytes]:
     """Return the files of a PEFT folder. `config_files` are those that go beside a model's weights."""
+    base, revision = split_revision(base)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -137,14 +168,26 @@ def adapter_files(
         "fan_in_fan_out": architecture.family.transposed,
         "inference_mode": True,
     }
+    config |= {"revision": revision} if revision else {}
+    if tokens:
+        config[_TOKENS] = {architecture.module(name, ()): list(tokens) for name in _tables(architecture)}
     weights = safetensors.numpy.save(dict(tensors), metadata={"format": "pt"})
     # With a config.json, transformers would take the folder for a whole model.
     beside = {name: content for name, content in (config_files or {}).items() if name != "config.json"}
     return beside | {ADAPTER_WEIGHTS: weights, ADAPTER_CONFIG: json_bytes(config)}
 
 
-def _tensors(architecture: Architecture, lora: Lora) -> Iterator[tuple[str, tuple[str, Index]]]:
+def _tables(architecture: Architecture) -> list[str]:
+    return sorted(TABLES & architecture.weights.keys())
+
+
+def _tensors(
+    architecture: Architecture, lora: Lora, tokens: Sequence[int]
+) -> Iterator[tuple[str, tuple[str, Index]]]:
     """PEFT's name for each tensor, with our array and the index in it."""
+    for name in _tables(architecture) if tokens else ():
+        module = architecture.module(name, ())
+        yield f"base_model.model.{module}.token_adapter.trainable_tokens_delta", (f"{name}.rows", ())
     for name in lora.targets:
         for at in range(len(architecture.weights[name].layers)):
             for side in "ab":

@@ -110,6 +110,8 @@ def start_trained(config: DecoderConfig, tuning: Tuning, frozen: Params, mesh: M
         if name.endswith(".lora_a"):
             key, bound = jax.random.fold_in(key, zlib.crc32(name.encode())), weight.shape[-1] ** -0.5
             return jax.random.uniform(key, weight.shape, minval=-bound, maxval=bound)
+        if name.endswith(".rows"):
+            return frozen[stands_for(name)][jnp.array(tuning.tokens)].astype(jnp.float32)
         corner = part_corner(config, name, weight)
         return lax.dynamic_slice(frozen[stands_for(name)], corner, weight.shape).astype(jnp.float32)
 

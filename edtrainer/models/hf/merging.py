@@ -34,6 +34,9 @@ def read_merged(config: DecoderConfig, tuning: Tuning, read: ReadTensor) -> Read
             elif stands_for(key) == name and (layer := whole[name].layers[index[0]]) in weight.layers:
                 arrays[in_layer(key)] = read(key, (weight.layers.index(layer), *index[1:]))
         tensor = np.asarray(assemble(arrays, name, "float32"))  # type: ignore[arg-type]
+        if f"{name}.rows" in arrays:
+            tensor = tensor.copy()
+            tensor[list(tuning.tokens)] = arrays[f"{name}.rows"]
         if tuning.lora and name in tuning.lora.targets:
             return tensor + tuning.lora.scale * (arrays[f"{name}.lora_b"] @ arrays[f"{name}.lora_a"])
         return tensor

@@ -6,14 +6,17 @@ The arrays are named after the weight that they stand for:
     up.codes, up.scales     the weight, quantised
     up.lora_a, up.lora_b    its adapter
     up.all@3-7              its part that trains in layers 3 to 7: all, the top half or the bottom half
+    embedding.rows          the rows of `Tuning.tokens`, which train; and head.rows, if it is not tied
 """
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any, Self
 
-from jaxtyping import Array
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
 from edtrainer.io.errors import UserError
 from edtrainer.models.config import DecoderConfig
@@ -22,6 +25,8 @@ from edtrainer.models.tuning.selection import Rank, overlay
 from edtrainer.models.weights import Weight, describe_weights
 
 PARTS = {Rank.ALL: "all", Rank.UP_1_2_PART: "top", Rank.LOWER_1_2_PART: "bottom"}
+# The weights with a row for each token.
+TABLES = frozenset(["embedding", "head"])
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Tuning:
     lora: Lora | None = None
     # Sparse training: (matrix, layer, rank). The head's layer is 0.
     parts: tuple[tuple[str, int, Rank], ...] = ()
+    # Those whose rows in the embedding and the head train too, in ascending order.
+    tokens: tuple[int, ...] = ()
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
@@ -54,7 +61,13 @@ class Tuning:
             values.get("bits"),
             lora and Lora(lora["rank"], lora["alpha"], tuple(lora["targets"])),
             tuple((name, layer, Rank(rank)) for name, layer, rank in values.get("parts", ())),
+            tuple(values.get("tokens", ())),
         )
+
+    def to_json(self) -> dict[str, Any]:
+        """Runs are compared by this, so it leaves out what older ones lack."""
+        values = json.loads(json.dumps(asdict(self)))
+        return {name: value for name, value in values.items() if value or name != "tokens"}
 
     def frozen(self, config: DecoderConfig) -> dict[str, Weight]:
         weights: dict[str, Weight] = {}
@@ -81,6 +94,9 @@ class Tuning:
             a = replace(whole[name], shape=(layers, rank, inputs), axes=("layers", None, axes[2]))
             b = replace(whole[name], shape=(layers, outputs, rank), axes=("layers", axes[1], None))
             weights |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
+        for name in sorted(TABLES & whole.keys()) if self.tokens else ():
+            rows = _with_outputs(whole[name], len(self.tokens))
+            weights[f"{name}.rows"] = replace(rows, axes=(None, rows.axes[1]))
         return weights
 
     def runs(self, config: DecoderConfig) -> list[range]:
@@ -141,6 +157,18 @@ def assemble(arrays: Mapping[str, Array], name: str, dtype: Any) -> Array:
         if f"{name}.{part}" in arrays:
             whole = overlay(whole, arrays[f"{name}.{part}"].astype(dtype), rank.outputs(len(whole)).start, 0)
     return whole
+
+
+def with_token_rows(
+    rows: Float[Array, "*ids hidden"],
+    ids: Int[Array, "*ids"],
+    tokens: tuple[int, ...],
+    trained: Float[Array, "tokens hidden"],
+) -> Float[Array, "*ids hidden"]:
+    """Put the trained rows of `tokens` in place among `rows`. As a matmul, its gradient needs no scatter."""
+    chosen = ids[..., None] == jnp.array(tokens)
+    placed = jnp.matmul(chosen.astype(trained.dtype), trained, precision="highest")
+    return jnp.where(chosen.any(-1, keepdims=True), placed, rows)
 
 
 def _with_outputs(weight: Weight, count: int) -> Weight:

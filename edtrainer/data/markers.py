@@ -1,0 +1,71 @@
+"""A chat template's markers, such as <|im_end|>, and how they stand in the tokenizer."""
+
+import contextlib
+import datetime
+import re
+import shlex
+from collections.abc import Sequence
+
+from edtrainer.data.encode import TARGET, Encoder
+from edtrainer.data.masks import TAG
+from edtrainer.data.records import BadRow, Record
+from edtrainer.data.template import ChatTemplate
+from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.io.errors import UserError
+
+_TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "What is  12 + 30?"},
+    {"role": "assistant", "content": "It's 42."},
+    {"role": "user", "content": "Thank you!"},
+    {"role": "assistant", "content": "Hello"},
+]
+
+
+def sample_chat(tokenizer: Tokenizer) -> str:
+    """A short conversation in the tokenizer's template, or nothing if it has none that works."""
+    for turns in (_TURNS, _TURNS[1:]) if "default" in tokenizer.templates else ():
+        with contextlib.suppress(BadRow, UserError):  # Some templates take no system prompt.
+            date = datetime.date(2025, 1, 1)
+            return ChatTemplate(tokenizer.templates["default"], tokenizer.special_tokens, date).render(turns)
+    return ""
+
+
+def markers(tokenizer: Tokenizer) -> list[str]:
+    return list(dict.fromkeys(re.findall(TAG, sample_chat(tokenizer))))
+
+
+def marker_ids(tokenizer: Tokenizer) -> list[int]:
+    """The ids of the markers that are one token each."""
+    added = tokenizer.backend.get_added_tokens_decoder()
+    used = set(tokenizer.encode(sample_chat(tokenizer)))
+    return sorted(token for token in used & added.keys() if token < tokenizer.size)
+
+
+def turn_end(tokenizer: Tokenizer) -> int | None:
+    """The token that ends an assistant's turn, if that is a token of its own."""
+    with contextlib.suppress(UserError, IndexError):  # Rows of ready-made ids need no template.
+        encode = Encoder(tokenizer, "sft", {}, False, datetime.date.today())
+        tokens = encode([Record("a sample", {"question": "Hello", "answer": "Hello"}, 0)]).tokens
+        last = int(tokens[tokens < 0][-1] & ~TARGET)
+        return last if last in tokenizer.backend.get_added_tokens_decoder() else None
+    return None
+
+
+def add_tokens(tokenizer: Tokenizer, tokens: Sequence[str] | None) -> Tokenizer:
+    """Markers become special tokens, which servers leave out of an answer. Other tokens stay text."""
+    return tokenizer.with_tokens(tokens, special=markers(tokenizer)) if tokens else tokenizer
+
+
+def split_markers_warning(tokenizer: Tokenizer, is_borrowed: bool) -> str | None:
+    """A model's own template may spell its markers out, as long as a token of its own ends the turn."""
+    added = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
+    split = [marker for marker in markers(tokenizer) if marker not in added]
+    never_stops = split and turn_end(tokenizer) is None
+    if not (never_stops or (split and is_borrowed)):
+        return None
+    effect = ", so no stop token ends a turn, and the model will never stop by itself" if never_stops else ""
+    return (
+        f"the tokenizer has no token for the chat template's {', '.join(split):.200}{effect}. "
+        f"Pass --add-tokens {shlex.join(split):.400}"
+    )

@@ -1,0 +1,140 @@
+"""Read an export back, and check that it gives the ids, stop tokens and logits that it should."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from edtrainer.data.markers import sample_chat
+from edtrainer.data.tokenizer import Tokenizer, load_tokenizer
+from edtrainer.io.errors import RunFailed, UserError
+from edtrainer.io.files import children, is_local
+from edtrainer.io.hub import locate
+from edtrainer.models.decoder import Decoder
+from edtrainer.models.families import Architecture
+from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
+from edtrainer.models.hf.naming import ReadTensor
+from edtrainer.models.hf.remote_tensors import RemoteSafetensors
+from edtrainer.models.hf.tensor_files import Safetensors, TensorFiles
+from edtrainer.models.layer_by_layer import WINDOW_BYTES, Arrays, logits_by_layer, read_layers
+from edtrainer.models.settings import read_json
+from edtrainer.models.tuning.tuning import Tuning
+from edtrainer.pretrained.checkpoint_weights import host_mesh
+from edtrainer.pretrained.config_files import GENERATION_FILE, stop_ids, trained_stops
+from edtrainer.pretrained.source import ModelSource
+
+_TEXT = "It's 1984, and THE café has  12 cats.\n\nif (x_y) {\n\treturn 3.50;\n} дом, 猫, cafe\u0301 😀"
+_LENGTH = 32
+# Of the logits' spread. Merging an adapter changes only the order of sums; bfloat16 changes the weights.
+_TOLERANCE, _ROUNDED_TOLERANCE = 2e-3, 0.2
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What the export of a model must give. `tuning` says in what form the trainer holds its arrays."""
+
+    architecture: Architecture
+    tuning: Tuning
+    tokenizer: Tokenizer | None
+    chat: bool = False
+    cache: Path | None = None
+
+    def trainer_arrays(self, read: ReadTensor, window_bytes: int = WINDOW_BYTES) -> Iterator[Arrays]:
+        """On several hosts, each must go through these, since each takes part in the reads."""
+        return read_layers(self._decoder(self.tuning), read, window_bytes)
+
+    def trainer_logits(self, read: ReadTensor, window_bytes: int = WINDOW_BYTES) -> np.ndarray:
+        arrays = self.trainer_arrays(read, window_bytes)
+        return logits_by_layer(self._decoder(self.tuning), arrays, self._examples())
+
+    def check_model(self, folder: Path, expected: np.ndarray, is_rounded: bool = False) -> str:
+        """Return a line that says what was found. `expected` are the trainer's logits."""
+        try:
+            source = ModelSource.open(str(folder), adapter=False)
+            if source.architecture.config != self.architecture.config:
+                _fail(folder, "its config.json describes another model")
+            stops = self._check_text(folder, source.generation_file)
+            paths = [path for path in children(folder) if path.match("model*.safetensors")]
+            weights = TensorFiles(
+                source.folder, source.architecture, None if is_local(folder) else RemoteSafetensors(paths)
+            )
+            decoder = self._decoder(Tuning())
+            found = logits_by_layer(decoder, read_layers(decoder, weights.tensor), self._examples())
+        except UserError as error:
+            _fail(folder, str(error))
+        found, expected = np.nan_to_num(found), np.nan_to_num(expected)
+        gaps = np.abs(found - expected)
+        errors = np.sqrt(np.square(gaps).mean(-1)) / (expected.std(-1) + 1e-6)
+        # The least change may send a token to another expert, which shows in the rest of its example.
+        worst = np.median(errors) if is_rounded or self.architecture.config.experts else errors.max()
+        if worst > (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE):
+            _fail(folder, f"its logits differ by up to {gaps.max():.3g}{' in bfloat16' * is_rounded}")
+        return f"export read back: logits within {gaps.max():.1g} on {errors.size} tokens{stops}"
+
+    def check_adapter(self, folder: Path, tensors: Mapping[str, np.ndarray]) -> str:
+        """An adapter holds the trainer's own arrays, so they must come back bit for bit."""
+        try:
+            local = locate(str(folder), [ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_FILE], "out")
+            config, files = AdapterConfig(local), Safetensors([local / ADAPTER_WEIGHTS])
+            stops = self._check_text(folder, local / GENERATION_FILE)
+        except UserError as error:
+            _fail(folder, str(error))
+        lora = self.tuning.lora
+        if not lora or (config.rank, config.alpha, config.tokens) != (
+            lora.rank,
+            lora.alpha,
+            self.tuning.tokens,
+        ):
+            _fail(folder, f"its {ADAPTER_CONFIG} describes another adapter")
+        for name, tensor in tensors.items():
+            if name not in files.headers or files.read(name).tobytes() != tensor.tobytes():
+                _fail(folder, f"{name} differs")
+        return f"adapter read back: the same {len(tensors):,} tensors{stops}"
+
+    def _check_text(self, folder: Path, generation_file: Path) -> str:
+        if not (own := self.tokenizer):
+            return ""
+        theirs = load_tokenizer(str(folder), self.cache, "out", as_transformers=True)
+        for text, their_text in zip(_texts(own), _texts(theirs, added_to=own), strict=True):
+            if theirs.encode(their_text) != own.encode(text):
+                _fail(folder, f"in transformers, its tokenizer gives other ids for {text!r:.200}")
+        if (theirs.adds_bos, theirs.bos_id, theirs.eos_id) != (own.adds_bos, own.bos_id, own.eos_id):
+            _fail(folder, "in transformers, its tokenizer starts or ends a text with another token")
+        stops = stop_ids(read_json(generation_file))
+        for token in set(trained_stops(own, self.chat)) - set(stops):
+            _fail(folder, f"its {GENERATION_FILE} does not stop at {own.decode([token])!r}")
+        named = ", ".join(repr(own.decode([token])) for token in stops if token in range(own.size))
+        return f", the same ids, {f'stops at {named}' if named else 'but no stop token'}"
+
+    def _examples(self) -> np.ndarray:
+        """The ids of each text, and ids from all over the vocabulary."""
+        config = self.architecture.config
+        length = min(_LENGTH, config.max_length)
+        spread = [*self.tuning.tokens[: length // 2], *np.linspace(config.vocab - 1, 0, length, dtype=int)]
+        texts = (
+            [self.tokenizer.encode(text) for text in _texts(self.tokenizer)[:2]]
+            if self.tokenizer
+            else [[], []]
+        )
+        rows = [[token for token in ids[-length:] if token < config.vocab] + spread for ids in [*texts, []]]
+        return np.array([row[:length] for row in rows], np.int32)
+
+    def _decoder(self, tuning: Tuning) -> Decoder:
+        # Frozen weights are widened as they are read, so that fewer programs are compiled.
+        tuning = replace(tuning, frozen_dtype=tuning.frozen_dtype and "float32")
+        return Decoder(self.architecture.config, host_mesh(), tuning=tuning)
+
+
+def _texts(tokenizer: Tokenizer, added_to: Tokenizer | None = None) -> list[str]:
+    """A conversation in the tokenizer's own template, plain text, and the last of the added tokens."""
+    added = sorted((added_to or tokenizer).backend.get_added_tokens_decoder().items())[-200:]
+    return [sample_chat(tokenizer), _TEXT, "a ".join(token.content for _, token in added)]
+
+
+def _fail(folder: Path, cause: str) -> NoReturn:
+    raise RunFailed(
+        f"{folder} was read back, and is not the model that it should be: {cause.rstrip('.')}.\n"
+        "Do not serve it. Its source is untouched: check the disk, and run `edtrainer export` again."
+    )

@@ -1,0 +1,96 @@
+"""Upload an export to the Hugging Face Hub, with a model card."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi, ModelCardData
+
+from edtrainer import __version__
+from edtrainer.io.errors import EdtrainerError, RunFailed, UserError
+from edtrainer.io.hub import is_hub_id, split_revision
+from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from edtrainer.models.hf.export import WEIGHT_FILES
+from edtrainer.pretrained.source import ModelSource
+
+CARD_FILE = "README.md"
+# Left by an earlier upload, these would be read in place of the new files.
+_OUTDATED = [
+    *(*WEIGHT_FILES, "config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS),
+    *("*.jinja", "chat_template.json", "added_tokens.json", "special_tokens_map.json", "tokenizer.model"),
+]
+
+
+def open_repository(repo: str, public: bool) -> str:
+    """Create the repository if need be, and return its URL. Call it first, since an export takes long."""
+    with _explained(repo, UserError):
+        url = HfApi().create_repo(repo, private=not public, exist_ok=True)
+        is_private = HfApi().model_info(repo).private
+    if is_private == public:
+        fix = "Leave out --public" if public else "Pass --public to upload to it all the same"
+        raise UserError(
+            f"push: {repo} exists, and is {'private' if is_private else 'public'}. {fix}, or change its "
+            "visibility in its settings."
+        )
+    return str(url)
+
+
+def upload(folder: Path, repo: str) -> None:
+    with _explained(repo, RunFailed):
+        message = f"Upload with edtrainer {__version__}"
+        HfApi().upload_folder(
+            repo_id=repo, folder_path=folder, delete_patterns=_OUTDATED, commit_message=message
+        )
+
+
+def model_card(repo: str, source: ModelSource, is_adapter: bool, proof: str) -> str:
+    """It names no path of this machine, and nothing of the data but its size."""
+    record = source.run_record()
+    origin = record.model_path if record else (source.base or source).name
+    is_pretrained = bool(record and record.options["init"] == "random")
+    base = split_revision(origin)[0] if is_hub_id(origin) and not is_pretrained else None
+    facts = {"Architecture": source.architecture.family.class_name, "Base model": base}
+    if record:
+        lora = record.tuning.get("lora")
+        method = (
+            f"LoRA, rank {lora['rank']}" if lora else "selected layers" if record.tuning else "all weights"
+        )
+        facts |= {
+            "Trained": f"{method}{', from random ones' * is_pretrained}",
+            "Objective": str(record.data_account.get("objective", "")).rpartition(":")[2],
+            "Steps": source.checkpoint.name if source.checkpoint else str(record.exported_step),
+            "Batch": f"{record.options['batch_size']} rows of {record.options['seq_len']} tokens",
+            "Learning rate": str(record.options["optimizer.lr"]),
+        }
+    library, loader = (
+        ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
+    )
+    data = ModelCardData(
+        base_model=base, library_name=library, pipeline_tag="text-generation", tags=["edtrainer"]
+    )
+    lines = [
+        *("---", data.to_yaml(), "---", "", f"# {repo.partition('/')[2]}", ""),
+        *(f"- {name}: {value}" for name, value in facts.items() if value),
+        *(
+            "",
+            "```python",
+            f"from {library} import {loader}",
+            "",
+            f'model = {loader}.from_pretrained("{repo}")',
+            "```",
+            "",
+        ),
+        *(f"Written by edtrainer {__version__}, which reported:", "", f"    {proof}", ""),
+    ]
+    return "\n".join(lines)
+
+
+@contextmanager
+def _explained(repo: str, kind: type[EdtrainerError]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client, its HTTP library and its storage each have errors of their own.
+        raise kind(
+            f"push: the Hugging Face Hub did not take {repo} ({' '.join(str(error).split()):.300}).\n"
+            "Check the name and the network, and `hf auth login` with a token that may write there."
+        ) from error

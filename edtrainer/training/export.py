@@ -1,0 +1,45 @@
+"""Write a run's model and adapter from the devices, and read them back."""
+
+from collections.abc import Mapping
+
+from edtrainer.io.files import replacing_files, write_files
+from edtrainer.io.terminal import say
+from edtrainer.models.hf.adapters import adapter_files, read_adapter
+from edtrainer.models.hf.export import WEIGHT_FILES, export_reads, load_carried, write_model
+from edtrainer.models.hf.merging import read_from_devices, read_merged
+from edtrainer.models.weights import Params
+from edtrainer.pretrained.proof import Proof
+from edtrainer.runs.folder import RunFolder
+from edtrainer.sharding.hosts import Hosts
+from edtrainer.training.setup import Setup
+
+
+def export_run(
+    setup: Setup, run: RunFolder, hosts: Hosts, arrays: Params, config_files: Mapping[str, bytes]
+) -> None:
+    """Every host takes part in each read from the devices, and the leader does the rest."""
+    architecture, tuning = setup.source.architecture, setup.placement.decoder.tuning
+    proof = Proof(architecture, tuning, setup.tokenizer, setup.data.shape != "lm", setup.options.cache_path)
+    stored = read_from_devices(arrays)
+    adapter = read_adapter(architecture, tuning.lora, stored, tuning.tokens) if tuning.lora else {}
+    read = read_merged(architecture.config, tuning, stored)
+    if hosts.is_leader:
+        with replacing_files(run.model, WEIGHT_FILES) as folder:
+            write_model(folder, architecture, config_files, read, carried=load_carried(run.base))
+        logits = proof.trainer_logits(stored)
+    else:
+        for source in export_reads(architecture):
+            read(*source)
+        for _ in proof.trainer_arrays(stored):
+            pass
+
+    def finish() -> None:
+        if tuning.lora:
+            base = str(setup.record.adapter_base)
+            files = adapter_files(architecture, tuning.lora, base, adapter, config_files, tuning.tokens)
+            with replacing_files(run.adapter) as folder:
+                write_files(folder, files)
+            say(proof.check_adapter(run.adapter, adapter))
+        say(proof.check_model(run.model, logits))
+
+    hosts.from_leader(finish)
