@@ -132,6 +132,46 @@ FAMILIES |= multimodal(
     tie_word_embeddings=False,
 )
 
+DELTA = {"num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 12, "linear_conv_kernel_dim": 3}
+DELTA |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 5}
+DELTA |= {
+    "linear_value_head_dim": 7,
+    "rope_parameters": MROPE | {"partial_rotary_factor": 0.5, "rope_theta": 70.0},
+}
+DELTA_MOE = DELTA | {"num_experts": 6, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+DELTA_MOE |= {"moe_intermediate_size": 10, "shared_expert_intermediate_size": 14}
+HYBRIDS = {
+    # One layer each, since the multimodal forms below have both kinds.
+    "qwen3_5_text": DELTA
+    | {"num_hidden_layers": 1, "linear_num_value_heads": 4, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": DELTA_MOE
+    | {"num_hidden_layers": 1, "full_attention_interval": 1, "attention_bias": True},
+    "qwen3_next": DELTA_MOE
+    | {
+        "rope_parameters": None,
+        "partial_rotary_factor": 0.5,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+    },
+    "lfm2": {"full_attn_idxs": [2], "conv_L_cache": 4, "conv_bias": True, "norm_eps": 1e-2}
+    | {"block_ff_dim": 50, "block_multiple_of": 6, "block_ffn_dim_multiplier": 1.3},
+    # Irregular enough to be scanned in rounds.
+    "nemotron_h": {"hybrid_override_pattern": "ME*-M-EMM*", "num_hidden_layers": 10, "head_dim": 6}
+    | {"mamba_num_heads": 8, "n_groups": 4, "mamba_head_dim": 5, "ssm_state_size": 7, "conv_kernel": 3}
+    | {
+        "n_routed_experts": 6,
+        "n_group": 3,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.5,
+        "moe_latent_size": 12,
+    }
+    | {"moe_intermediate_size": 10, "moe_shared_expert_intermediate_size": 14, "use_bias": True}
+    | {"mlp_bias": True, "layer_norm_epsilon": 1e-2, "time_step_limit": [0.0, float("inf")]},
+}
+FAMILIES |= {name: SHARED | {"model_type": name} | settings for name, settings in HYBRIDS.items()}
+FAMILIES |= multimodal("qwen3_5", DELTA, vision_config=QWEN_TOWER, tie_word_embeddings=True)
+FAMILIES |= multimodal("qwen3_5_moe", DELTA_MOE, vision_config=QWEN_TOWER)
+
 # The mesh axes that a type refuses by name.
 REFUSED_AXES: dict[str, set[str]] = {}
 # transformers' other kernels take no such sizes.

@@ -9,7 +9,19 @@ from typing import Any
 
 from edtrainer.io.errors import UserError
 from edtrainer.models.config import DecoderConfig
-from edtrainer.models.families import deepseek, gemma, gpt2, gpt_oss, llama, mistral, phi, qwen
+from edtrainer.models.families import (
+    deepseek,
+    gemma,
+    gpt2,
+    gpt_oss,
+    lfm2,
+    llama,
+    mistral,
+    nemotron,
+    phi,
+    qwen,
+    qwen_hybrid,
+)
 from edtrainer.models.families.family import Family
 from edtrainer.models.families.unread import check_quantization, check_unread
 from edtrainer.models.settings import REQUIRED, Settings
@@ -25,13 +37,20 @@ FAMILIES = {
     "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
     "gpt2": gpt2.GPT2,
     "gpt_oss": gpt_oss.GPT_OSS,
+    "lfm2": lfm2.LFM2,
     "llama": llama.LLAMA,
     "mistral": mistral.MISTRAL,
     "mixtral": mistral.MIXTRAL,
+    "nemotron_h": nemotron.NEMOTRON_H,
     "phi3": phi.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_5": qwen_hybrid.QWEN3_5,
+    "qwen3_5_moe": qwen_hybrid.QWEN3_5_MOE,
+    "qwen3_5_moe_text": qwen_hybrid.QWEN3_5_MOE_TEXT,
+    "qwen3_5_text": qwen_hybrid.QWEN3_5_TEXT,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_next": qwen_hybrid.QWEN3_NEXT,
     "qwen3_vl": qwen.QWEN3_VL,
     "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
 }

@@ -1,17 +1,18 @@
 """What a family is, and the readers that most families share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from edtrainer.models.config import Attention, DecoderConfig, Experts
 from edtrainer.models.families.names import Names
 from edtrainer.models.families.names import in_layers as in_layers
+from edtrainer.models.layers.interface import TokenMixer
 from edtrainer.models.layers.mlp import ACTIVATIONS
 from edtrainer.models.rope import Rope, read_rope
 from edtrainer.models.settings import Settings
 
 QKV = ("query", "key", "value")
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Family:
     file_names: tuple[Names, ...] = ({},)
     # Patterns for the tensors that do not train and go to the export unchanged. `{}` is the count of layers.
     carried: tuple[str, ...] = ()
+    # The matrices on which PEFT refuses an adapter, since fused kernels read them directly.
+    unadapted: tuple[str, ...] = ()
 
 
 def read_sizes(
@@ -80,16 +83,24 @@ def read_layer_types(
     settings: Settings, slides: Sequence[bool], full: Attention, sliding: Attention
 ) -> tuple[Attention, ...]:
     """Each layer's attention, by `layer_types`, or where that is absent by `slides`."""
-    types = settings.get("layer_types", [SLIDING if each else FULL for each in slides])
-    if (
-        not isinstance(types, list)
-        or len(types) != len(slides)
-        or any(t not in (FULL, SLIDING) for t in types)
-    ):
-        settings.invalid("layer_types", f"a list with {FULL} or {SLIDING} for each of {len(slides)} layers")
+    types = _read_types(settings, [SLIDING if each else FULL for each in slides], (FULL, SLIDING))
     if SLIDING in types and sliding.window is None:
         settings.invalid("sliding_window", f"set and in use, since layer_types has {SLIDING}")
     return tuple(sliding if each == SLIDING else full for each in types)
+
+
+def read_mixers(
+    settings: Settings, usual: list[str], mixers: Mapping[str, TokenMixer | None]
+) -> tuple[TokenMixer | None, ...]:
+    """Each layer's token mixer, by `layer_types`, or where that is absent by `usual`. None is attention."""
+    return tuple(mixers[each] for each in _read_types(settings, usual, tuple(mixers)))
+
+
+def _read_types(settings: Settings, usual: list[str], known: tuple[str, ...]) -> list[str]:
+    types = settings.get("layer_types", usual)
+    if not isinstance(types, list) or len(types) != len(usual) or any(each not in known for each in types):
+        settings.invalid("layer_types", f"a list with {' or '.join(known)} for each of {len(usual)} layers")
+    return types
 
 
 def read_experts(settings: Settings, width: int, layers: Sequence[int], normalised: bool) -> Experts | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from edtrainer.models.config import DecoderConfig
+from edtrainer.models.config import DecoderConfig, Experts
 from edtrainer.models.families import family
 from edtrainer.models.families.family import Family
 from edtrainer.models.families.llama import MODULES
@@ -39,13 +39,17 @@ def read_qwen3_moe(settings: Settings) -> DecoderConfig:
         "shared_expert_intermediate_size": 0,
     }.items():
         settings.choice(name, [built_in], built_in)
+    experts = read_routed(settings, config.layers)
+    return replace(config, biases=family.attention_biases(settings), head_norms=True, experts=experts)
+
+
+def read_routed(settings: Settings, layers: int) -> Experts | None:
     dense, period = settings.get("mlp_only_layers", []), settings.count("decoder_sparse_step", 1)
     if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
         settings.invalid("mlp_only_layers", "a list of layers' numbers")
-    routed = [layer for layer in range(period - 1, config.layers, period) if layer not in dense]
+    routed = [layer for layer in range(period - 1, layers, period) if layer not in dense]
     width, normalised = settings.count("moe_intermediate_size", 768), settings.switch("norm_topk_prob", False)
-    experts = family.read_experts(settings, width, routed, normalised)
-    return replace(config, biases=family.attention_biases(settings), head_norms=True, experts=experts)
+    return family.read_experts(settings, width, routed, normalised)
 
 
 def _read_vl(settings: Settings) -> DecoderConfig:

@@ -39,7 +39,8 @@ def adaptable(architecture: Architecture) -> dict[str, str]:
 
 def find_targets(architecture: Architecture, asked: Iterable[str]) -> tuple[str, ...]:
     """As in PEFT, a name stands for every module whose path ends with it."""
-    paths, found = adaptable(architecture), set()
+    unadapted, found = architecture.family.unadapted, set()
+    paths = {name: path for name, path in adaptable(architecture).items() if name not in unadapted}
     for target in asked:
         matches = {name for name, path in paths.items() if target == ALL_LINEAR or _ends_with(path, target)}
         if not matches:

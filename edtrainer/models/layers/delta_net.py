@@ -1,6 +1,6 @@
 """The gated delta net, the linear attention of Qwen3.5 and Qwen3-Next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -36,12 +36,11 @@ class GatedDeltaNet(Recurrent):
         }
         if self.fused:
             sizes = {"delta_qkv_gate": self.channels + self.inner, "delta_rate_step": 2 * count}
-        return {name: Weight.of("matrix", (size, "heads"), hidden) for name, size in sizes.items()} | {
-            "convolution": Weight.of("taps", (self.channels, None), (1, None), (self.taps, None)),
-            "step_offset": Weight.of("bias", (count, None), start=Uniform(1, 1)),
-            "log_decay_rate": Weight.of("bias", (count, None), start=Uniform(0.01, 16, then=jnp.log)),
+        return {
+            **{name: Weight.of("matrix", (size, "heads"), hidden) for name, size in sizes.items()},
+            **self.shared_weights(Uniform(1, 1), Uniform(0.01, 16, then=jnp.log)),
             # A plain scale, though the model's other norms add one to theirs.
-            "delta_norm": Weight.of("norm", (self.value_dim, None), start=Uniform(1, 1)),
+            "delta_norm": replace(Weight.of("norm", (self.value_dim, None), start=Uniform(1, 1)), exact=True),
             "delta_output": Weight.of("matrix", hidden, (self.inner, "heads")),
         }
 

@@ -1,7 +1,7 @@
 """Mamba-2, the state space model (SSM) of Nemotron-H. Its C, B and x are a query, a key and values."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -32,10 +32,8 @@ class Mamba2(Recurrent):
         first_steps = Uniform(math.log(self.first_steps[0]), math.log(self.first_steps[1]), _offset_for)
         return {
             "mamba_input": Weight.of("matrix", (self.inner + self.channels + count, "heads"), hidden),
-            "convolution": Weight.of("taps", (self.channels, None), (1, None), (self.taps, None)),
-            "step_offset": Weight.of("bias", (count, None), start=first_steps),
-            "log_decay_rate": Weight.of("bias", (count, None), start=Uniform(1, count, then=jnp.log)),
-            "mamba_skip": Weight.of("bias", (count, None), start=Uniform(1, 1)),
+            **self.shared_weights(first_steps, Uniform(1, count, then=jnp.log)),
+            "mamba_skip": replace(Weight.of("bias", (count, None), start=Uniform(1, 1)), exact=True),
             "mamba_norm": Weight.of("norm", (self.inner, "heads")),
             "mamba_output": Weight.of("matrix", hidden, (self.inner, "heads")),
         }

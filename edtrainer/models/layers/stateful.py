@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -17,7 +17,7 @@ from edtrainer.kernels.convolution import convolve, remember
 from edtrainer.kernels.recurrence import CHUNK, recur_sharded
 from edtrainer.models.layers.interface import Cursor, PerToken, TokenMixer
 from edtrainer.models.layers.linear import Hidden, Scope
-from edtrainer.models.layers.weight import Params, Weight
+from edtrainer.models.layers.weight import Params, Uniform, Weight
 from edtrainer.sharding.rules import constrain
 
 if TYPE_CHECKING:
@@ -73,6 +73,15 @@ class Recurrent(Stateful):
     @property
     def channels(self) -> int:
         return 2 * self.heads * self.key_dim + self.inner
+
+    def shared_weights(self, first_steps: Uniform, first_decays: Uniform) -> dict[str, Weight]:
+        """Describe the convolution and the decay, given how their random values start."""
+        per_value_head = (self.heads * self.group, None)
+        return {
+            "convolution": Weight.of("taps", (self.channels, None), (1, None), (self.taps, None)),
+            "step_offset": replace(Weight.of("bias", per_value_head, start=first_steps), exact=True),
+            "log_decay_rate": replace(Weight.of("bias", per_value_head, start=first_decays), exact=True),
+        }
 
     def by_head(self, flat: Float[Array, "... channels"], sizes: Sequence[int]) -> list[Array]:
         """Split the channels into consecutive parts, which have `sizes` channels for each head."""
