@@ -5,10 +5,12 @@ import json
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import to_path
@@ -19,12 +21,15 @@ from edtrainer.tracking.metrics_log import LOG_NAME, VERSION, Record, log_path, 
 
 _BLOCK_BYTES = 1 << 22
 _COLUMNS = {
-    "train": ("step", "loss", "lr", "grad_norm", "tokens", "mfu", "step_time_s", "data_wait_s", "compile_s"),
-    "eval": ("step", "loss"),
+    "train": (
+        *("step", "loss", "lr", "grad_norm", "tokens", "mfu", "step_time_s", "data_wait_s", "compile_s"),
+        *("token_accuracy", "accuracy", "margin"),
+    ),
     "resources": ("time", "device_bytes", "trainer_bytes", "loader_bytes"),
 }
 # A run on another machine counts as dead once it has missed three samples and this much more.
 _SILENCE_S = 60.0
+_MOST_ANCESTORS = 7
 
 
 def find_log(name: str) -> Path:
@@ -52,7 +57,11 @@ class History:
         # The newest on each topic.
         self.notes: dict[str, lines.Note] = {}
         self.phase_seconds: dict[str, float] = defaultdict(float)
+        self.compiled_in_start_up_s = 0.0
         self.saved: lines.Line | None = None
+        # The `baseline` and `eval` records, and the generated samples by prompt and step.
+        self.evaluations: list[Record] = []
+        self.answers: dict[str, dict[int, lines.Sample]] = defaultdict(dict)
         # The newest sample of each host.
         self.samples: dict[int, lines.Resources] = {}
         self.unreadable_lines = 0
@@ -72,7 +81,7 @@ class History:
             if whole:
                 self._take(whole.splitlines())
                 self._offset, self._last_bytes = self._offset + end, whole[-1024:]
-        if self.unreadable_lines and not (self._blocks or self.launches):
+        if self.unreadable_lines and not (self._blocks or self.launches or self.evaluations):
             raise UserError(
                 f'{self.log}: no line is a JSON object with a "kind". Name a run\'s log, saved as UTF-8.'
             )
@@ -109,6 +118,40 @@ class History:
                 return values
         return {}
 
+    def options(self) -> dict[str, Any]:
+        """What config.yaml says, if there is one."""
+        with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+            if isinstance(values := yaml.safe_load((self.folder / "config.yaml").read_bytes()), dict):
+                return values
+        return {}
+
+    def forked_from(self) -> tuple[str, int] | None:
+        """The parent's folder and the step, if this run is a fork."""
+        match self.description().get("parent"):
+            case {"path": str(path), "step": int(step)}:
+                return path, step
+        return None
+
+    @cached_property
+    def ancestors(self) -> list[tuple["History", int]]:
+        """The parent, its parent and so on, as far as they can be read, each with the step forked from."""
+        found: list[tuple[History, int]] = []
+        with contextlib.suppress(UserError, OSError):
+            while fork := (found[-1][0] if found else self).forked_from():
+                if len(found) == _MOST_ANCESTORS:
+                    break
+                found.append((History(find_log(fork[0])), fork[1]))
+        return found
+
+    def evaluations_with_parents(self) -> list[Record]:
+        inherited = [
+            record
+            for history, forked_at in reversed(self.ancestors)
+            for record in history.evaluations
+            if (number(record, "step") or 0) <= forked_at
+        ]
+        return inherited + self.evaluations
+
     def _newest_sample(self, host: int) -> lines.Resources | None:
         record = newest_records(log_path(self.folder, host), until="resources").get("resources")
         line = record and lines.read(record)
@@ -119,8 +162,10 @@ class History:
         for text in texts:
             if not (record := parse(text)):
                 self.unreadable_lines += bool(text.strip())
-            elif record["kind"] in ("train", "eval"):
-                rows[record["kind"]].append(record)
+            elif record["kind"] == "train":
+                rows["train"].append(record)
+            elif record["kind"] in ("baseline", "eval"):
+                self.evaluations.append(record)
             elif record["kind"] in lines.KINDS:
                 self._reach(rows)
                 self._take_other(record, rows)
@@ -147,6 +192,9 @@ class History:
                 self.launches[-1].end = line
             case lines.Phase():
                 self.phase_seconds[line.name] += line.seconds
+                self.compiled_in_start_up_s += max(0.0, line.whole_s - line.seconds)
+            case lines.Sample():
+                self.answers[line.prompt][line.step] = line
             case lines.Note():
                 self.notes[line.topic] = line
             case lines.Resources():

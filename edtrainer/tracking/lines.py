@@ -1,4 +1,4 @@
-"""The kinds of line in a log besides `train` and `eval`, as readers take them."""
+"""The kinds of line in a log besides `train`, `eval` and `baseline`, as readers take them."""
 
 from typing import Annotated
 
@@ -41,6 +41,15 @@ class Launch(Line):
 class Phase(Line):
     name: str
     seconds: Amount
+    # Of a compilation that began beside the start-up: all its time, of which `seconds` is the last part.
+    whole_s: Amount = 0
+
+
+class Sample(Line):
+    prompt: str
+    text: str
+    finish: str | None = None
+    scores: dict[str, float | None] = {}
 
 
 class Note(Line):
@@ -89,6 +98,7 @@ KINDS: dict[str, type[Line]] = {
     "phase": Phase,
     "note": Note,
     "resources": Resources,
+    "sample": Sample,
     "saved": Line,
 }
 

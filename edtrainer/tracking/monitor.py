@@ -16,7 +16,7 @@ from edtrainer.tracking.units import duration, size
 _STYLES = {"running": "green", "finished": "blue", "interrupted": "yellow", "failed": "red", "dead": "red"}
 _LABEL_WIDTH = 10
 _CURVE_ROWS = range(3, 15)
-_MOST_DEVICES, _MOST_NOTES = 8, 3
+_MOST_DEVICES, _MOST_NOTES, _MOST_RESULTS = 8, 3, 4
 _BAR_WIDTH = 16
 # A Braille character is 2 by 4 dots. These are their bits, by row and column.
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
@@ -30,8 +30,9 @@ def screen(history: History, name: str, console: Console) -> Text:
     # The devices and the curve share the rows that are left, but for the curve's axis and the prompt.
     room = console.height - len(top) - len(facts) - len(notes) - 2
     devices = list(_devices(history, min(max(room - _CURVE_ROWS[0] - 1, 1), _MOST_DEVICES), is_plain))
-    height = min(max(room - len(devices), _CURVE_ROWS[0]), _CURVE_ROWS[-1])
-    curve = _curve(history, max(console.width - _LABEL_WIDTH, 10), height, is_plain)
+    height = min(room - len(devices), _CURVE_ROWS[-1])
+    width = max(console.width - _LABEL_WIDTH, 10)
+    curve = _curve(history, width, height, is_plain) if height in _CURVE_ROWS else ()
     rows = [*top, *curve, *facts, *devices, *notes]
     for row in rows:
         row.rstrip()
@@ -104,6 +105,15 @@ def _curve(history: History, width: int, height: int, is_plain: bool) -> Iterato
 
 
 def _facts(history: History, summary: Summary) -> Iterator[tuple[str, str]]:
+    yield "verdict", summary.verdict.headline
+    compared = [result for result in summary.results if result.change]
+    for result in compared[:_MOST_RESULTS]:
+        best = f", best {result.best:.4g} at step {result.best_step:,}" * (result.best != result.after)
+        yield "", f"{result.name} {result.before:.4g} -> {result.after:.4g}{best}"
+    yield "spike", summary.spikes[-1].describe() if summary.spikes else ""
+    for by_step in list(history.answers.values())[:1]:
+        sample = by_step[max(by_step)]
+        yield "sample", f"{sample.prompt[:24]} -> {sample.text[:200]}"
     total = sum(summary.seconds.values())
     parts = sorted(summary.seconds.items(), key=lambda part: -part[1])
     shares = [f"{name} {seconds / total:.0%}" for name, seconds in parts[:4] if seconds >= total / 200]

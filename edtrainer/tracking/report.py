@@ -1,41 +1,58 @@
 """One HTML page about one run or several, with no script and nothing to fetch."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import yaml
 
 from edtrainer.io.files import is_local, write_text
 from edtrainer.tracking import charts
 from edtrainer.tracking.charts import Chart, Series, chart
 from edtrainer.tracking.history import History
 from edtrainer.tracking.metrics_log import LOG_NAME
+from edtrainer.tracking.report_tables import ACCOUNT_HEADINGS, data_account, flat_options, samples_by_prompt
 from edtrainer.tracking.summary import in_bins, summarise
+from edtrainer.tracking.verdict import Result
+
+_MOST_RESULT_CHARTS = 18
 
 
 def write_report(logs: Sequence[Path], page: Path) -> None:
-    histories = [History(log) for log in logs]
-    options = [_options(history.folder) for history in histories]
+    """A fork brings its parents along."""
+    given = [History(log) for log in logs]
+    by_place = {_place(history.log): history for history in given}
+    for parent, _ in (ancestor for history in given for ancestor in history.ancestors):
+        by_place.setdefault(_place(parent.log), parent)
+    histories = list(by_place.values())
+    names = dict(zip(by_place, _names([history.log for history in histories]), strict=True))
+    summaries = [summarise(history) for history in histories]
+    results = [{result.name: result for result in summary.results} for summary in summaries]
     runs = [
         {
             "name": name,
             "history": history,
-            "summary": summarise(history),
+            "summary": summary,
+            "results": own,
+            "fork": [(names[_place(parent.log)], step) for parent, step in history.ancestors[:1]],
             "tokens": int(np.nansum(history.column("train", "tokens"))),
-            "account": dict(_flat(history.description().get("data_account") or {})),
+            "account": data_account(history),
         }
-        for name, history in zip(_names(logs), histories, strict=True)
+        for name, history, summary, own in zip(names.values(), histories, summaries, results, strict=True)
     ]
-    names = dict.fromkeys(name for values in options for name in values)
-    rows = {name: [values.get(name, "-") for values in options] for name in names}
+    options = [dict(flat_options(history.options())) for history in histories]
+    rows = {name: [each.get(name, "-") for each in options] for values in options for name in values}
+    result_names = list(dict.fromkeys(name for own in results for name in own))
     text = charts.render_page(
         __package__,
         runs=runs,
+        result_names=result_names,
+        result_charts=[*filter(None, (_result_chart(name, results) for name in result_names))][
+            :_MOST_RESULT_CHARTS
+        ],
         charts=[*filter(None, _charts(histories))],
         frame=charts,
+        samples=samples_by_prompt(histories),
+        account_headings=ACCOUNT_HEADINGS,
         differing={name: row for name, row in rows.items() if len(set(row)) > 1},
         shared={name: row[0] for name, row in rows.items() if len(set(row)) == 1},
     )
@@ -44,10 +61,19 @@ def write_report(logs: Sequence[Path], page: Path) -> None:
     write_text(page, text)
 
 
+def _result_chart(name: str, results: list[dict[str, Result]]) -> Chart | None:
+    series = [
+        Series(run, np.array(own[name].steps, float), np.array(own[name].values, float))
+        for run, own in enumerate(results)
+        if name in own and len(own[name].steps) > 1
+    ]
+    return chart(name, "step", series, "zero" if "scores/" in name else "tight")
+
+
 def _charts(histories: Sequence[History]) -> Iterator[Chart | None]:
-    def by_step(name: str, kind: str = "train", label: str = "") -> list[Series]:
+    def by_step(name: str) -> list[Series]:
         return [
-            Series(run, history.column(kind, "step"), history.column(kind, name), label)
+            Series(run, history.column("train", "step"), history.column("train", name))
             for run, history in enumerate(histories)
         ]
 
@@ -57,7 +83,10 @@ def _charts(histories: Sequence[History]) -> Iterator[Chart | None]:
             for run, history in enumerate(histories)
         ]
 
-    yield chart("Loss", "step", by_step("loss", label="train") + by_step("loss", "eval", "eval"), "tight")
+    yield chart("Training loss", "step", by_step("loss"), "tight")
+    yield chart("Token accuracy", "step", by_step("token_accuracy"), "tight")
+    yield chart("Preference accuracy", "step", by_step("accuracy"))
+    yield chart("Reward margin", "step", by_step("margin"))
     yield chart("Learning rate", "step", by_step("lr"))
     yield chart("Gradient norm", "step", by_step("grad_norm"), "log")
     rates = [Series(run, *_throughput(history)) for run, history in enumerate(histories)]
@@ -87,31 +116,16 @@ def _minutes_run(history: History) -> np.ndarray:
     return (sum(spans, np.zeros_like(times)) if spans else times - times[:1]) / 60
 
 
+def _place(log: Path) -> Path:
+    place = log.parent if log.name == LOG_NAME else log
+    return place.resolve() if is_local(place) else place
+
+
 def _names(logs: Sequence[Path]) -> list[str]:
     """The shortest ends of the paths that tell the runs apart."""
-    places = [log.parent if log.name == LOG_NAME else log for log in logs]
-    parts = [(place.resolve() if is_local(place) else place).parts for place in places]
+    parts = [_place(log).parts for log in logs]
     for depth in range(1, max(map(len, parts)) + 1):
         names = ["/".join(path[-depth:]) for path in parts]
         if len(set(names)) == len(set(parts)):
             break
     return names
-
-
-def _options(folder: Path) -> dict[str, str]:
-    try:
-        values = yaml.safe_load((folder / "config.yaml").read_bytes())
-    except (OSError, ValueError, yaml.YAMLError):
-        return {}
-    return dict(_flat(values, keep_unset=True)) if isinstance(values, dict) else {}
-
-
-def _flat(value: Any, name: str = "", keep_unset: bool = False) -> Iterator[tuple[str, str]]:
-    """(dotted name, text) for each value inside."""
-    if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
-        value = dict(enumerate(value, 1))
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _flat(item, f"{name}.{key}" if name else str(key), keep_unset)
-    elif keep_unset or value not in (None, []):
-        yield name, value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)

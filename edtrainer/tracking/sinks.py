@@ -1,6 +1,7 @@
 """Where records go besides metrics.jsonl. Each sink has a thread, so a slow one holds up nothing."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,14 +92,23 @@ def load_sink(entry: Any) -> Any:
 
 
 def scalars(record: Record) -> dict[str, float]:
-    """The numbers worth a chart, under names such as `train/loss`."""
-    groups = {record["kind"]: record} if record["kind"] in ("train", "eval", "resources") else {}
+    """The numbers worth a chart, under names such as `train/loss`, or `train/load/3` in a vector."""
+    kind = "eval" if record["kind"] == "baseline" else record["kind"]  # It is the curve's first point.
+    groups = {kind: record} if kind in ("train", "eval", "resources") else {}
     if record["kind"] == "resources":
         groups |= {f"device {device['id']}": device for device in record["devices"]}
         groups |= {process["name"]: process for process in record["processes"]}
     return {
-        f"{group}/{name}": value
+        tag: each
         for group, values in groups.items()
         for name, value in values.items()
-        if type(value) in (int, float) and name not in _NOT_MEASUREMENTS
+        if name not in _NOT_MEASUREMENTS
+        for tag, each in _numbers(f"{group}/{name}", value)
     }
+
+
+def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    if type(value) in (int, float):
+        yield name, value
+    for index, item in enumerate(value) if isinstance(value, list) else ():
+        yield from _numbers(f"{name}/{index}", item)

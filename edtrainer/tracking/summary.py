@@ -7,6 +7,8 @@ import numpy as np
 
 from edtrainer.tracking.history import History
 from edtrainer.tracking.metrics_log import number
+from edtrainer.tracking.spikes import Spike, find_spikes
+from edtrainer.tracking.verdict import Result, Verdict, judge, results_of
 
 _RECENT_STEPS = 50
 
@@ -29,6 +31,9 @@ class Summary:
     # Over all launches, by what it was spent on.
     seconds: dict[str, float]
     notes: list[str]
+    verdict: Verdict
+    results: list[Result]
+    spikes: list[Spike]
 
 
 def summarise(history: History) -> Summary:
@@ -41,13 +46,15 @@ def summarise(history: History) -> Summary:
     recent = {name: history.column("train", name)[-count:] for name in ("step_time_s", "tokens", "mfu")}
     seconds = float(np.nansum(recent["step_time_s"]))
     step_time_s = seconds / len(recent["step_time_s"]) if seconds > 1e-9 else None
+    results = results_of(history)
+    evaluated = [record for record in history.evaluations if record["kind"] == "eval"]
     return Summary(
         state=state,
         message=launch.end.message if launch and launch.end else "",
         step=step,
         last_step=int(last_step) if last_step else None,
         loss=_newest(history.column("train", "loss")),
-        eval_loss=_newest(history.column("eval", "loss")),
+        eval_loss=number(evaluated[-1], "loss") if evaluated else None,
         step_time_s=step_time_s,
         tokens_per_s=step_time_s and (float(np.nansum(recent["tokens"])) / seconds or None),
         mfu=step_time_s and (float(np.nansum(recent["mfu"] * recent["step_time_s"])) / seconds or None),
@@ -57,12 +64,17 @@ def summarise(history: History) -> Summary:
         saved_step=history.saved.step if history.saved else None,
         seconds=time_split(history),
         notes=list(_notes(history)),
+        verdict=judge(history, results),
+        results=results,
+        spikes=find_spikes(history),
     )
 
 
 def _notes(history: History) -> Iterator[str]:
     if history.unreadable_lines:
         yield f"Lines of the log that could not be read, and are left out: {history.unreadable_lines:,}."
+    if (fork := history.forked_from()) and not history.ancestors:
+        yield f"This run is a fork of {fork[0]} at step {fork[1]:,}, whose log cannot be read from here."
     yield from (f"After step {note.step:,}: {note.message}" for note in history.notes.values())
     for host, sample in history.samples.items():
         yield from (f"Host {host}: {note}" for note in sample.notes)
@@ -84,6 +96,9 @@ def time_split(history: History) -> dict[str, float]:
     }
     split["other"] = sum(launch.last_time - launch.time for launch in history.launches) - sum(split.values())
     split["start-up"] = sum(launch.start_up_s for launch in history.launches)
+    # The step compiles while the weights load. The wait for it afterwards is often next to nothing.
+    beside = min(history.compiled_in_start_up_s, split["start-up"])
+    split["compile"], split["start-up"] = split["compile"] + beside, split["start-up"] - beside
     return {name: seconds for name, seconds in split.items() if seconds > 0}
 
 

@@ -1,6 +1,6 @@
-"""Scalars for TensorBoard.
+"""Scalars, samples and the verdict for TensorBoard.
 
-The three messages are encoded here, because the libraries that do it cannot write to a bucket without
+The few messages are encoded here, because the libraries that do it cannot write to a bucket without
 TensorFlow or append, or take a second to import. Field numbers are those of TensorFlow's event.proto.
 """
 
@@ -11,29 +11,38 @@ import time
 import google_crc32c
 
 from edtrainer.io.files import is_local
+from edtrainer.io.terminal import printable
 from edtrainer.tracking import appendable
-from edtrainer.tracking.metrics_log import Record
+from edtrainer.tracking.history import History
+from edtrainer.tracking.metrics_log import Record, log_path
 from edtrainer.tracking.sinks import RunInfo, Sink, scalars
+from edtrainer.tracking.summary import summarise
 
 _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
-_STATUS_START = b"\x08\x01"
+_STATUS_START, _STRING_TYPE = b"\x08\x01", b"\x08\x07"
 _FLOAT32_MAX = 3.4e38
 
 
 class TensorBoardSink(Sink):
     def open(self, run: RunInfo) -> None:
         self._folder, self._sampled_step = run.folder / "tensorboard", run.resumed_step
-        self._events = bytearray()
+        self._events, self._log = bytearray(), log_path(run.folder)
+        self._prompts: dict[str, int] = {}
         self._begin_file()
         # Makes TensorBoard forget what earlier launches wrote from this step on.
-        self._append(_event(time.time(), run.resumed_step + 1, _SESSION_LOG, _STATUS_START))
+        self._append(
+            _event(time.time(), run.resumed_step and run.resumed_step + 1, _SESSION_LOG, _STATUS_START)
+        )
 
     def write(self, record: Record) -> None:
         if record["kind"] == "resources":
             if record["step"] <= self._sampled_step:
                 return
             self._sampled_step = record["step"]
-        if values := scalars(record):
+        if record["kind"] == "sample":
+            number = self._prompts.setdefault(record["prompt"], len(self._prompts) + 1)
+            self._add_text(f"samples/{number}", record["step"], record["prompt"], record["text"])
+        elif values := scalars(record):
             summary = b"".join(_scalar(tag, value) for tag, value in values.items())
             self._append(_event(record["time"], record["step"], _SUMMARY, summary))
 
@@ -47,8 +56,21 @@ class TensorBoardSink(Sink):
         self._file.flush()
 
     def close(self) -> None:
-        self._file.append(bytes(self._events))
-        self._file.close()
+        try:
+            summary = summarise(History(self._log))  # The log is closed before its sinks.
+            if (verdict := summary.verdict).headline:
+                spikes = (spike.describe() for spike in summary.spikes)
+                self._add_text("verdict", summary.step, verdict.headline, *verdict.reasons, *spikes)
+        finally:
+            self._file.append(bytes(self._events))
+            self._file.close()
+
+    def _add_text(self, tag: str, step: int, *paragraphs: str) -> None:
+        # TensorBoard reads Markdown. Indented, a user's text stays text, and loads no image.
+        text = "".join(f"    {line}\n" for line in printable("\n\n".join(paragraphs)).splitlines())
+        tensor = _STRING_TYPE + _field(2, b"") + _field(8, text.encode(errors="replace"))
+        value = _field(1, tag.encode()) + _field(8, tensor) + _field(9, _field(1, _field(1, b"text")))
+        self._append(_event(time.time(), step, _SUMMARY, _field(1, value)))
 
     def _begin_file(self) -> None:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)

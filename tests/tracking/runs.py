@@ -27,6 +27,8 @@ def take_steps(tracked, first, last, **fields):
 def run_twice(folder, **tracking):
     """Saved at step 4 and stopped at step 7; then resumed, with other losses, to step 10."""
     with contextlib.suppress(Interrupted), tracker(folder, tracking=tracking) as tracked:
+        tracked.write({"kind": "baseline", "step": 0, "loss": 5.0})
+        tracked.write({"kind": "sample", "step": 0, "prompt": "Hi", "text": "![a](b)"})
         take_steps(tracked, 1, 4)
         tracked.write({"kind": "eval", "step": 4, "loss": 4.0})
         tracked.sync()
@@ -37,7 +39,7 @@ def run_twice(folder, **tracking):
         raise Interrupted("Stopped.")
     with tracker(folder, resumed_step=4, tracking=tracking) as tracked:
         assert (tracked.latest["train"]["step"], tracked.latest["eval"]["loss"]) == (4, 4.0)
-        take_steps(tracked, 5, 10, loss=0.5)
+        take_steps(tracked, 5, 10, loss=0.5, expert_load=[1.0, 2.0])
 
 
 def lines(folder, kind, name="metrics.jsonl"):

@@ -80,6 +80,10 @@ def test_a_reader_follows_a_resume_that_takes_steps_back(tmp_path):
 def test_no_damage_to_a_log_breaks_the_monitor_or_the_report(tmp_path):
     run_twice(tmp_path)
     sound, seeded = (tmp_path / "metrics.jsonl").read_text().splitlines(), random.Random(0)
+    for step in (0, 5, 10):
+        score = {"scores/a": 0.5, "scores/a_stderr": 0.1, "scores/a_examples": 9}
+        sound.append(json.dumps({"kind": "eval", "step": step, "loss": 3 - step % 10, "b/loss": 1, **score}))
+        sound.append(json.dumps({"kind": "sample", "step": step, "prompt": "a", "text": "b", "scores": {}}))
     odd = [None, "x", -1, 0, 1e-320, 1e99, -1e99, 1e308, 10**400, [], [1], {}, True, float("nan"), HOSTILE]
     for _ in range(12):
         damaged = [json.loads(line) for line in sound]
@@ -161,17 +165,17 @@ def test_the_report_overlays_runs_and_keeps_text_as_text(tmp_path, capsys):
     for name, lr in ((HOSTILE, 0.1), ("plain", 0.2)):
         folder = write_log(tmp_path / name, [train_record(step) for step in (1, 2, 3)])
         (folder / "config.yaml").write_text(json.dumps({"seed": 5, "optimizer": {"lr": lr}, "out": name}))
-        (folder / "run.json").write_text(json.dumps({"data_account": {"sources": [{HOSTILE: 1234}]}}))
+        (folder / "run.json").write_text(
+            json.dumps({"data_account": {"sources": [{"source": HOSTILE, "rows": 1234}]}})
+        )
     report.main([str(tmp_path / HOSTILE), str(tmp_path / "plain"), "--out", f"{tmp_path}/a/b.html", "--json"])
     assert json.loads(capsys.readouterr().out) == {"report": f"{tmp_path}/a/b.html"}
     page, spelt = Page(tmp_path / "a/b.html"), HOSTILE.replace("\x1b", "\\x1b")
     assert not {"script", "x"} & {tag for tag, _ in page.tags}
     assert not {"src", "href"} & {name for _, attributes in page.tags for name in attributes}
-    differing = page.texts[
-        page.texts.index("Options that differ") + 1 : page.texts.index("Where the time went")
-    ]
+    differing = page.texts[page.texts.index("Options that differ") + 1 : page.texts.index("Training")]
     assert differing == [spelt, "plain", "optimizer.lr", "0.1", "0.2", "out", spelt, "plain"]
-    assert {f"sources.1.{spelt}", "1234", "seed"} <= set(page.texts)
+    assert {"1,234", "seed"} <= set(page.texts)
     assert len(page.points("polyline")) == 2 * 4
 
 

@@ -127,11 +127,14 @@ old = event_accumulator.EventAccumulator(sys.argv[1]).Reload()
 new = plugin_event_accumulator.EventAccumulator(sys.argv[1]).Reload()
 print(json.dumps([
     {tag: [(event.step, event.value) for event in old.Scalars(tag)] for tag in old.Tags()["scalars"]},
-    {
-        tag: [(event.step, make_ndarray(event.tensor_proto).item()) for event in new.Tensors(tag)]
-        for tag in new.Tags()["tensors"]
-    },
-]))
+    *(
+        {
+            tag: [(event.step, make_ndarray(event.tensor_proto).item()) for event in new.Tensors(tag)]
+            for tag in new.PluginTagToContent(plugin)
+        }
+        for plugin in ("scalars", "text")
+    ),
+], default=bytes.decode))
 """
 
 
@@ -141,11 +144,15 @@ def test_tensorboards_own_readers_see_each_step_once_after_a_resume(folder, tmp_
     (tmp_path / "copy").mkdir()
     for file in (folder / "tensorboard").iterdir():
         (tmp_path / "copy" / file.name).write_bytes(file.read_bytes())
-    for scalars in python(READ_EVENTS, tmp_path / "copy"):
+    *readers, texts = python(READ_EVENTS, tmp_path / "copy")
+    assert texts["samples/1"] == [[0, "    Hi\n    \n    ![a](b)\n"]]
+    assert texts["verdict"][-1][0] == 10 and "Better on held-out data." in texts["verdict"][-1][1]
+    for scalars in readers:
+        assert scalars["train/expert_load/1"] == [[step, 2.0] for step in range(5, 11)]
         steps, losses = zip(*scalars["train/loss"], strict=True)
         assert steps == tuple(range(1, 11))
         assert losses == pytest.approx([1, 1 / 2, 1 / 3, 1 / 4] + [0.5] * 6)
-        assert scalars["eval/loss"] == [[4, 4.0]]
+        assert scalars["eval/loss"] == [[0, 5.0], [4, 4.0]]
         assert scalars["trainer/rss_bytes"]
         assert all(len(dict(points)) == len(points) for points in scalars.values())
 
