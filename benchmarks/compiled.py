@@ -26,7 +26,7 @@ from edtrainer.planning.chips import GIB, parse_topology
 from edtrainer.planning.compiling import compile_apart
 from edtrainer.planning.memory import estimate_memory
 from edtrainer.planning.placement import workload
-from edtrainer.planning.workload import Layout
+from edtrainer.planning.workload import Layout, Workload
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.tuning_choice import choose_tuning
 from edtrainer.sharding.mesh import AXES
@@ -77,6 +77,12 @@ CASES = [
     case("llama-3.1-8b", "rtx4090", 8, 2048, {}, 1, "none", lora=LORA, quantize="nf4"),
     case("llama-3.2-1b", "h100-16", 64, 2048, {"dp": 2, "fsdp": 8}, 4, "none"),
     case("llama-3.2-1b", "h100-16", 64, 2048, {"dp": 2, "fsdp": 8}, 1, "none"),
+    recipe("gpt-oss-20b", "gpt-oss-20b", "v5p-32"),
+    recipe("deepseek-v3", "deepseek-v3", "v5p-1024"),
+    case("gpt-oss-20b", "h100-8", 8, 4096, {"fsdp": 4, "ep": 2}, 1, "none"),
+    case("gpt-oss-20b", "a100-16", 64, 4096, {"fsdp": 16}, 4, "none"),
+    case("deepseek-v3", "h100-512", 512, 4096, {"fsdp": 16, "ep": 32}, 1, "full"),
+    case("deepseek-v3", "b200-512", 512, 4096, {"fsdp": 128, "ep": 4}, 1, "selective"),
 ]
 
 
@@ -96,20 +102,26 @@ def expert_rows(tokens: int, experts: int, active: int, ep: int) -> float:
     return block * float(np.mean(tiles)) / tokens
 
 
-def row(model: str, topology: str, options: TrainOptions) -> str:
+def laid_out(model: str, topology: str, options: TrainOptions) -> tuple[dict, Workload, Layout]:
+    """Return a case's config.json, its work and its layout."""
     source, mesh = ModelSource.open(str(EXAMPLES / "models" / model)), options.mesh.given()
     tuning, machine = choose_tuning(options, source, lambda: "bfloat16"), parse_topology(topology)
     work = workload(
         options, source.architecture.config, options.seq_len, machine, options.optimizer.name, tuning
     )
     layout = Layout(dict.fromkeys(AXES, 1) | mesh, options.micro_batch_size, options.remat)
+    return dict(source.architecture.settings), work, layout
+
+
+def row(model: str, topology: str, options: TrainOptions) -> str:
+    (settings, work, layout), machine = laid_out(model, topology, options), parse_topology(topology)
     estimate, platform = estimate_memory(work, layout, machine.chip), machine.chip.platform
     with tempfile.NamedTemporaryFile("r") as file:
-        step = compile_apart(topology, dict(source.architecture.settings), work, layout, Path(file.name))
+        step = compile_apart(topology, settings, work, layout, Path(file.name))
         text = file.read()
     method = [
         work.optimizer,
-        tuning.lora and "LoRA",
+        work.tuning.lora and "LoRA",
         options.quantize,
         work.objective.name == "dpo" and "DPO",
     ]

@@ -104,6 +104,7 @@ def _working_set(work: Workload, sizes: Mapping[str, int], chip: Chip, tokens: i
     """Bytes of one layer's activations and gathered weights, with their gradients."""
     config, experts, ep = work.config, kind.mlp, sizes["ep"]
     values = 2 * tokens * _kept(work, sizes, chip.platform, kind)["none"] // sizes["tp"]
+    values += 2 * tokens * sum(kind.mixer.rebuilt(config).values()) // sizes["tp"]
     values += 2 * _layer_weights(work, sizes, kind)
     if isinstance(experts, Experts):
         # The gathered tokens, a copy for each of their choices, and a round's inputs and outputs.

@@ -68,6 +68,7 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
     uses, routed = config.layers * micro_batches, len(work.experts.layers) if work.experts else 0
     # What a mixer keeps is also what context parallelism exchanges: for attention, its heads.
     mixed = sum(kind.mixer.kept(config) * len(layers) for kind, layers in work.kinds.items()) / config.layers
+    rebuilt = sum(sum(kind.mixer.rebuilt(config).values()) * len(at) for kind, at in work.kinds.items())
     storage = fsdp * ep * sp
     hidden = [
         collective(moved[0] / (3 * config.layers), storage, storage * tp, 3 * uses),
@@ -78,7 +79,7 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
     per_feature = value * tokens / micro_batches  # Bytes of a micro-batch's activations.
     exposed = [
         collective(per_feature * config.width, tp, tp, 4 * passes * uses, line),
-        collective(per_feature * mixed / tp, sp, sp * tp, passes * uses, line),
+        collective(per_feature * (mixed + rebuilt / config.layers) / tp, sp, sp * tp, passes * uses, line),
         # Tokens go to the experts and come back; a recomputation needs only the first.
         collective(per_feature * config.width * ep, ep, ep * sp * tp, 5 * routed * micro_batches, line),
     ]
@@ -104,7 +105,8 @@ def _token_flops(work: Workload, remat: str) -> float:
         last = 0 if config.output_norms else work.multiplied(layers, narrowing)
         again = 2 * (work.multiplied(layers) - last) + _mixer_flops(work, layers)
     else:
-        again = 0 if remat == "none" else 2 * work.multiplied(layers, widening)
+        rebuilt = {name for kind in work.kinds for name in kind.mixer.rebuilt(config)}
+        again = 2 * work.multiplied(layers, rebuilt if remat == "none" else rebuilt | widening)
     logits = 2 * config.vocab * config.width if work.objective.recomputes_logits else 0
     return model_flops(work) + again + logits
 

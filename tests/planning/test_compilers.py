@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import edtrainer
+from benchmarks.compiled import laid_out, recipe
 from benchmarks.hlo import logit_rows, read_step
 from edtrainer.models.tuning.tuning import Lora, Tuning
 from edtrainer.planning.chips import parse_topology
@@ -14,11 +15,14 @@ from edtrainer.planning.memory import estimate_memory
 from edtrainer.planning.workload import Layout, Workload
 from edtrainer.sharding.mesh import AXES
 from tests.helpers import architecture
+from tests.planning.test_tpu_lowering import RECIPES
 
 SMALL = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 4, "vocab_size": 7168}
 SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 MIXTURE = {"model_type": "mixtral", "num_local_experts": 8}
 GEMMA = {"model_type": "gemma2", "head_dim": 128, "sliding_window": 512}
+SINKS = {"model_type": "gpt_oss", "num_local_experts": 8}
+LATENT = {"model_type": "deepseek_v3", "num_key_value_heads": 8, "first_k_dense_replace": 4}
 HAS_TOKAMAX = jax.__version_info__ >= (0, 12)
 
 
@@ -64,6 +68,22 @@ def test_two_slices_take_accumulated_gradients_experts_and_int8(compiled):
     assert "gmm" in text and "s8[" in text
 
 
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize("names", RECIPES, ids=lambda names: names[1])
+def test_a_recipe_compiles_and_fits_as_estimated(names, monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+    settings, work, layout = laid_out(*recipe(*names))
+    step = compile_apart(names[2], settings, work, layout)
+    estimate = estimate_memory(work, layout, parse_topology(names[2]).chip)
+    assert step.fits and estimate.peak == pytest.approx(step.peak_bytes, rel=0.15)
+
+
+@pytest.mark.gpu_compiler
+def test_an_h100_takes_sinks_in_a_fused_kernel(compiled):
+    text = compiled("h100-2", {"ep": 2}, SINKS, batch_size=2)[2]
+    assert ("flash_attention_sm90" if HAS_TOKAMAX else "flash_forward") in text
+
+
 @pytest.mark.gpu_compiler
 def test_an_h100_runs_cudnn_once_a_layer_with_fp8_matmuls(compiled):
     step, _, text = compiled(
@@ -99,6 +119,7 @@ def test_a_soft_cap_gets_a_fused_kernel_that_remat_does_not_repeat(compiled):
         ("rtx3090", {"head_dim": 128}, "bfloat16"),
         ("l4", GEMMA | {"head_dim": 256}, "bfloat16"),
         ("rtx4090", {"head_dim": 128}, "float32"),
+        ("b200", LATENT, "bfloat16"),
     ],
 )
 def test_our_triton_kernels_fit_and_spill_no_registers(compiled, topology, settings, dtype):

@@ -87,6 +87,15 @@ def test_long_rows_in_a_small_batch_get_sequence_parallelism():
     assert plan.fits and plan.mesh["sp"] >= 4
 
 
+def test_experts_are_shared_out_when_moving_tokens_costs_less_than_moving_weights():
+    def chosen(batch_size):
+        model, mesh = EXAMPLES / "models/gpt-oss-20b", {"dp": 1, "sp": 1, "tp": 1}
+        plan = edtrainer.plan(model=model, topology="h200-16", seq_len=2048, batch_size=batch_size, mesh=mesh)
+        return plan.mesh["ep"]
+
+    assert chosen(16) > 1 and chosen(256) == 1
+
+
 def test_when_nothing_fits_each_way_out_really_fits(capsys):
     work = {
         "model": str(EXAMPLES / "models/llama-3.1-70b"),

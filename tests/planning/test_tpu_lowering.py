@@ -5,15 +5,33 @@ import re
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 
+from benchmarks.compiled import laid_out, recipe
 from edtrainer.models.decoder import Decoder
 from edtrainer.objectives.program import train_program
 from edtrainer.optimizers.rule import UpdateRule
-from edtrainer.planning.chips import CHIPS
+from edtrainer.planning.chips import CHIPS, parse_topology
 from edtrainer.planning.kernels import choose_kernels
+from edtrainer.planning.layouts import HEADROOM, Constraints, rank_layouts
 from edtrainer.planning.workload import Layout, Workload
 from tests.helpers import architecture
 
 SETTINGS = {"hidden_size": 512, "intermediate_size": 1024, "model_type": "mixtral", "num_local_experts": 4}
+
+# Those that the TPU compiler has yet to see: (model, recipe, topology).
+RECIPES = [("gpt-oss-20b", "gpt-oss-20b", "v5p-32"), ("deepseek-v3", "deepseek-v3", "v5p-1024")]
+
+
+def lowered(chip, work, layout):
+    sizes = layout.mesh
+    device = AbstractDevice(chip.kinds[0], chip.cores // chip.devices, "tpu")
+    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * 5, abstract_device=device)
+    kernels = choose_kernels(work, layout, chip, present=False)
+    decoder = Decoder(work.config, mesh, work.dtype, layout.remat, kernels)
+    micro_batches = layout.micro_batches(work.batch_size)
+    program = train_program(decoder, UpdateRule(), work.batch_size, work.seq_len, micro_batches)
+    with use_abstract_mesh(mesh):
+        traced = program.step.trace(program.state, program.frozen, program.batch)
+        return traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 @pytest.mark.parametrize(
@@ -21,16 +39,17 @@ SETTINGS = {"hidden_size": 512, "intermediate_size": 1024, "model_type": "mixtra
 )
 def test_two_slices_lower_with_splash_megablox_and_eight_bit_matmuls(name):
     chip, config = CHIPS[name], architecture(**SETTINGS).config
-    sizes = {"dp": 2, "fsdp": 2, "ep": 2, "sp": 1, "tp": 1}
-    device = AbstractDevice(chip.kinds[0], chip.cores // chip.devices, "tpu")
-    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * 5, abstract_device=device)
     work = Workload(config, 4096, 16, "bfloat16", "adamw", matmul_dtype=next(iter(chip.matmul_dtypes), None))
-    kernels = choose_kernels(work, Layout(sizes, 1, "selective"), chip, present=False)
-    program = train_program(
-        Decoder(config, mesh, "bfloat16", "selective", kernels), UpdateRule(), 16, 4096, 2
-    )
-    with use_abstract_mesh(mesh):
-        traced = program.step.trace(program.state, program.frozen, program.batch)
-        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    text = lowered(chip, work, Layout({"dp": 2, "fsdp": 2, "ep": 2, "sp": 1, "tp": 1}, 1, "selective"))
     assert text.count('kernel_name = "splash_mha') == 3 and "gmm" in text
     assert bool(re.search(r"dot_general.*x(i8|f8E4M3FN)>", text)) == (name != "v4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", RECIPES, ids=lambda names: names[1])
+def test_a_recipe_is_the_planners_choice_has_room_and_lowers_with_fused_kernels(names):
+    (_, work, layout), machine = laid_out(*recipe(*names)), parse_topology(names[2])
+    best = rank_layouts(work, machine, Constraints())[0]
+    assert best.layout == layout and best.memory.peak < HEADROOM * machine.chip.memory
+    text = lowered(machine.chip, work, layout)
+    assert "splash_mha" in text and ("gmm" in text) == bool(work.experts)

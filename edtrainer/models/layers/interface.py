@@ -90,6 +90,10 @@ class TokenMixer(Block):
     def kept(self, config: "DecoderConfig", platform: str | None = None) -> int:
         """Count the values per token that it names for activation checkpointing to keep."""
 
+    def rebuilt(self, config: "DecoderConfig") -> dict[str, int]:
+        """Name the matrices that the backward pass always runs again, with their values per token."""
+        return {}
+
 
 class FeedForward(Block):
     """The block that works on each token alone: an MLP, or a mixture of experts."""

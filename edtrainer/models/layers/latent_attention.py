@@ -108,6 +108,10 @@ class LatentAttention(Attention):
             self.kv_rank + self.rope_size + self._kept_output(config, platform)
         )
 
+    def rebuilt(self, config: "DecoderConfig") -> dict[str, int]:
+        queries = {"query_up": config.heads * config.head_size} if self.query_rank else {}
+        return queries | {"kv_up": config.heads * (config.head_size + self.value_size)}
+
     def _queries(self, scope: Scope, x: Hidden, prepared: Prepared) -> tuple[Heads, Heads]:
         """Return the scaled queries: the part with no positions, and the rotated part."""
         config = scope.config
