@@ -102,7 +102,7 @@ def read_rope(
     for name in passed_over:
         rope.get(name)
     if rope.get("rope_type") == "proportional":
-        return _proportional(rope, base, head_size)
+        return _proportional(rope, base, head_size, settings.get("partial_rotary_factor", 1.0))
     for place in () if phi or share else (settings, rope):
         place.choice("partial_rotary_factor", [1.0], 1.0)
     share = rope.number("partial_rotary_factor", settings.get("partial_rotary_factor", share or 1.0))
@@ -139,10 +139,10 @@ def read_rope(
     )
 
 
-def _proportional(rope: Settings, base: float, head_size: int) -> Rope:
+def _proportional(rope: Settings, base: float, head_size: int, share: float) -> Rope:
     """The whole head's frequencies, of which the slowest stand still."""
     frequencies = base ** -(np.arange(0, head_size, 2) / head_size) / rope.number("factor", 1.0)
-    frequencies[int(rope.number("partial_rotary_factor", 1.0) * head_size // 2) :] = 0
+    frequencies[int(rope.number("partial_rotary_factor", share) * head_size // 2) :] = 0
     for name in rope.unread():
         rope.refuse(name, "Rope of type proportional has no such setting; remove it, or correct the type.")
     return Rope(tuple(frequencies.tolist()))

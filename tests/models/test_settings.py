@@ -24,7 +24,7 @@ LLAMA3 = {
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rope_parameters.partial_rotary_factor"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_scaling.short_factor"),
-        ({"rope_parameters": {"rope_type": "proportional"}}, "rope_parameters.rope_type"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "rope_parameters.rope_type"),
         ({"rope_scaling": {"factor": 2.0}}, "rope_scaling.factor"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor"),
         (
