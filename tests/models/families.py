@@ -141,9 +141,8 @@ DELTA |= {
 DELTA_MOE = DELTA | {"num_experts": 6, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
 DELTA_MOE |= {"moe_intermediate_size": 10, "shared_expert_intermediate_size": 14}
 HYBRIDS = {
-    # One layer each, since the multimodal forms below have both kinds.
-    "qwen3_5_text": DELTA
-    | {"num_hidden_layers": 1, "linear_num_value_heads": 4, "tie_word_embeddings": True},
+    "qwen3_5_text": DELTA | {"linear_num_value_heads": 4, "tie_word_embeddings": True},
+    # One layer of attention, since the multimodal form below has both kinds.
     "qwen3_5_moe_text": DELTA_MOE
     | {"num_hidden_layers": 1, "full_attention_interval": 1, "attention_bias": True},
     "qwen3_next": DELTA_MOE
