@@ -7,12 +7,12 @@ two pieces that follow each other in one row, the chosen one first.
 
 import collections
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from edtrainer.data.damage import first_damaged
 from edtrainer.data.encode import CHOSEN, CONTINUES, DOCUMENT, PLAIN_TEXT
 from edtrainer.data.fields import without_fields
 from edtrainer.data.order import permutation
@@ -140,11 +140,11 @@ def row_count(plan: np.ndarray) -> int:
 def plan_store(store: Store, rules: RowRules, held_out: float) -> list[Plan]:
     """The rows to train on, and those held out. Both are kept in the store's folder."""
     path = f"{store.folder}/rows-{checksums.digest(VERSION, store.shards, rules, held_out)}.json"
-    plans = [_located(store, *saved) for saved in files.read_json(path) or []]
-    paths = [shard.plan for plan in plans for shard in plan.shards]
-    if not plans or not (files.is_url(path) or all(map(os.path.exists, paths))):
+    saved = checksums.read_record(path, list[tuple[list[Shard], dict[str, int]]])
+    plans = [_located(store, *plan) for plan in saved or []]
+    if not plans or first_damaged([shard.plan for plan in plans for shard in plan.shards]):
         made = _make(store, rules, held_out)
-        files.write_json(path, made)
+        checksums.write_record(path, made)
         plans = [_located(store, *plan) for plan in made]
     return plans
 

@@ -1,12 +1,15 @@
-"""A bounded folder of copies of a bucket's shards, shared by all the workers on a host."""
+"""Open a store's arrays, checked. A bucket's are copied to a bounded folder that a host's workers share."""
 
+import contextlib
 import os
 from pathlib import Path
 
 import filelock
 import numpy as np
 
+from edtrainer.data.damage import check_unchanged, covered_by, is_sound
 from edtrainer.io import files
+from edtrainer.io.errors import UserError
 
 
 class ShardCache:
@@ -15,16 +18,32 @@ class ShardCache:
         self.limit_bytes = limit_bytes
 
     def array(self, path: str) -> np.ndarray:
-        """The array at `path`, mapped from this disk. Names come from content, so no copy is stale."""
+        """Return a shard's tokens or a plan, mapped from this disk and compared with its checksum."""
         if not files.is_url(path):
+            check_unchanged(path)
             return files.read_array(path)
-        copy = self.folder / path.rpartition("/")[2]
+        for _ in range(2):  # The first time, the fault may be our copy's.
+            arrays = {each: self._copied(each) for each in covered_by(path)}
+            if is_sound(path, arrays.__getitem__):
+                return arrays[path]
+            for each in arrays:
+                with self._lock("room"):
+                    self._place(each).unlink(missing_ok=True)
+        raise UserError(
+            f"{path}: this file of the token store is damaged.\nDelete its folder and run the command again."
+        )
+
+    def _place(self, path: str) -> Path:
+        """Names come from content, so no copy is stale."""
+        return self.folder / path.rpartition("/")[2]
+
+    def _copied(self, path: str) -> np.ndarray:
+        copy = self._place(path)
         # One worker fetches a file, and the others wait for it.
         with files.explained(str(self.folder), "write to the shard cache"), self._lock(copy.name[:2]):
-            with self._lock("room"):
-                if copy.exists():
-                    os.utime(copy)
-                    return files.read_array(str(copy))
+            with self._lock("room"), contextlib.suppress(FileNotFoundError, UserError):
+                os.utime(copy)
+                return files.read_array(str(copy))
             with files.explained(path, "fetch this shard"):
                 content = files.read_bytes(path)
             with self._lock("room"):

@@ -5,6 +5,7 @@
                           With fields, each token is a row: see fields.py
     <digest>.index.npy    int32 [examples, 3]: size, targets, flags
 
+<digest> is the checksum of both arrays, and the manifest holds its own.
 Shards are cut by their tokens alone, so they are the same for any file format and any number of processes.
 """
 
@@ -20,8 +21,10 @@ from typing import Any
 
 import filelock
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from edtrainer.data import formats, tables
+from edtrainer.data.damage import first_damaged
 from edtrainer.data.encode import CHOSEN, MAX_UNUSED_FIELDS, Encoded, Encoder
 from edtrainer.data.fields import token_shape
 from edtrainer.data.pool import parallel_map, usable_cores
@@ -29,7 +32,7 @@ from edtrainer.data.records import Record, chunks
 from edtrainer.data.sources import Corpus, File
 from edtrainer.io import checksums, files
 from edtrainer.io.errors import UserError
-from edtrainer.io.terminal import say
+from edtrainer.io.terminal import say, warn
 
 VERSION = 2  # Raise it when the files change, or when the same input would give other tokens.
 CHUNK_CHARS = 2**19
@@ -55,7 +58,7 @@ class Store:
 
     def save(self) -> None:
         manifest = {name: value for name, value in vars(self).items() if name != "folder"}
-        files.write_json(f"{self.folder}/manifest.json", manifest)
+        checksums.write_record(f"{self.folder}/manifest.json", manifest)
 
 
 def open_store(
@@ -66,12 +69,18 @@ def open_store(
     contents = [_content_digest(item, cache) for item in corpus.inputs]
     key = checksums.digest(VERSION, contents, settings, shard_tokens)
     folder = f"{root.rstrip('/')}/{key}"
-    if (store := _load(folder)).complete:
+    store, damaged = _load(folder)
+    if store.complete:
         return store
     with _locked(f"{cache}/locks/{key}" if files.is_url(root) else f"{folder}/lock", corpus.name):
-        if not (store := _load(folder)).complete:
-            for leftover in [] if files.is_url(root) else Path(folder).glob("*.tokens.npy.*.partial"):
-                leftover.unlink()
+        store, damaged = _load(folder)
+        if damaged:
+            warn(f"{damaged} is damaged or missing, so {corpus.name} is tokenised again.")
+        if not store.complete:
+            # A plan may have been made from the damage.
+            for pattern in [] if files.is_url(root) else ["*.tokens.npy.*.partial", "rows-*.json"]:
+                for leftover in Path(folder).glob(pattern):
+                    leftover.unlink()
             _fill(store, corpus, encoder, shard_tokens)
             if _stamps(corpus) != stamps:
                 Store(folder).save()
@@ -83,16 +92,16 @@ def open_store(
     return store
 
 
-def _load(folder: str) -> Store:
-    store = Store(folder, **(files.read_json(f"{folder}/manifest.json") or {}))
-    if files.is_url(folder) or all(_is_whole(store, *shard) for shard in store.shards):
-        return store
-    return Store(folder)
-
-
-def _is_whole(store: Store, digest: str, tokens: int) -> bool:
-    path, index = store.path(digest, "tokens"), store.path(digest, "index")
-    return os.path.exists(index) and os.path.exists(path) and os.path.getsize(path) > 4 * tokens
+def _load(folder: str) -> tuple[Store, str | None]:
+    """Return what the folder holds, or else an empty store and the file that is damaged, if one is."""
+    path = f"{folder}/manifest.json"
+    manifest = checksums.read_record(path, dict) or {}
+    with contextlib.suppress(ValidationError):
+        store = TypeAdapter(Store).validate_python(manifest | {"folder": folder})
+        if manifest.keys() == vars(store).keys() - {"folder"}:
+            damaged = first_damaged([store.path(digest, "tokens") for digest, _ in store.shards])
+            return Store(folder) if damaged else store, damaged
+    return Store(folder), path if os.path.exists(path) else None
 
 
 @contextlib.contextmanager
@@ -135,8 +144,8 @@ def _content_digest(item: Any, cache: Path) -> str:
         return f"{item.suffix} {checksums.digest_file(item.path)}"
     # Reading terabytes at each launch would take hours. No write leaves a file's ctime as it was.
     note = f"{cache}/digests/{checksums.digest(os.path.abspath(item.path), _stamp(item.path))}.json"
-    if not (digest := files.read_json(note)):
-        files.write_json(note, digest := checksums.digest_file(item.path))
+    if not (digest := checksums.read_record(note, str)):
+        checksums.write_record(note, digest := checksums.digest_file(item.path))
     return f"{item.suffix} {digest}"
 
 

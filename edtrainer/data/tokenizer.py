@@ -194,7 +194,7 @@ def _describe(name: str, folder: Path, content: dict[str, bytes], cache: Path) -
         versions, read_model_config(folder).get("model_type"), list(content), *content.values()
     )
     path = str(cache / "tokenizers" / f"{key}.json")
-    if descriptions := files.read_json(path):
+    if descriptions := checksums.read_record(path, list | dict):
         return descriptions
     program = Path(__file__).with_name("auto_tokenizer.py")
     done = subprocess.run(
@@ -207,5 +207,5 @@ def _describe(name: str, folder: Path, content: dict[str, bytes], cache: Path) -
             "Check that its files are whole, or pass another with --tokenizer."
         )
     descriptions = json.loads(done.stdout.splitlines()[-1])
-    files.write_json(path, descriptions)
+    checksums.write_record(path, descriptions)
     return descriptions

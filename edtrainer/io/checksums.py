@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from pydantic import TypeAdapter, ValidationError
 
-from edtrainer.io.files import explained, open_binary
+from edtrainer.io.files import explained, open_binary, read_json, write_json
 
 
 def digest(*parts: Any) -> str:
@@ -28,3 +29,20 @@ def digest_file(path: str) -> str:
         while block := file.read(2**22):
             checksum.update(block)
     return checksum.hexdigest()
+
+
+def write_record(path: str, value: Any) -> None:
+    """Write a JSON value with its checksum."""
+    write_json(path, {"checksum": digest(value), "record": value})
+
+
+def read_record(path: str, kind: Any) -> Any:
+    """Return a value of the type `kind`, or None if it is absent or damaged and must be made again."""
+    value = read_json(path)
+    # The first release wrote the bare value.
+    if isinstance(value, dict) and value.keys() & {"checksum", "record"}:
+        value = value.get("record") if value.get("checksum") == digest(value.get("record")) else None
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError:
+        return None

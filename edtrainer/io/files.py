@@ -7,6 +7,7 @@ serve data and token stores, where a failure is the user's to mend.
 import io
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -46,6 +47,8 @@ def output_folder(name: str, option: str) -> Path:
     """The path of a folder that is to be written, which need not exist yet."""
     if is_url(name) and not name.startswith(("gs://", "file://")):
         raise UserError(f"{option}: {name} cannot be written. Give a local folder or a gs:// URL.")
+    if name.startswith("gs://") and re.search(r"[*?\[]", name):
+        raise UserError(f"{option}: in a bucket, * ? and [ are wildcards. Leave them out of {name}.")
     path = to_path(name)
     if is_local(path):
         nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
@@ -187,7 +190,7 @@ def default_cache_path() -> Path:
 
 
 def is_url(path: str) -> bool:
-    return "://" in path
+    return bool(re.match(r"[\w+.:-]+://", path))
 
 
 def expand(path: str) -> str:
@@ -267,8 +270,9 @@ def write_json(path: str, value: Any) -> None:
 
 
 def read_json(path: str) -> Any:
-    """One of our own records, or None if it is absent or damaged and must be made again."""
-    with explained(path, "read this file"), suppress(FileNotFoundError, json.JSONDecodeError):
+    """Return a file's value, or None if it is absent or no JSON."""
+    unreadable = (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, RecursionError)
+    with explained(path, "read this file"), suppress(*unreadable):
         return json.loads(read_bytes(path))
     return None
 
@@ -277,7 +281,10 @@ def write_array(path: str, array: "np.ndarray") -> None:
     import numpy as np
 
     with replacing(path) as file:
-        np.save(file, array, allow_pickle=False)
+        # np.save writes behind Python's back, and loses the cause of a failure.
+        array = np.ascontiguousarray(array)
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+        file.write(array.data)
 
 
 def read_array(path: str) -> "np.ndarray":
@@ -289,7 +296,9 @@ def read_array(path: str) -> "np.ndarray":
             return np.load(io.BytesIO(read_bytes(path)), allow_pickle=False)
     try:
         return np.load(path, mmap_mode="c", allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
+    except EdtrainerError:
+        raise
+    except Exception as error:  # A garbled header raises whatever Python's parser makes of it.
         raise UserError(
             f"{path}: this file of the token store is missing or damaged ({error}).\n"
             "Delete its folder and run the command again."

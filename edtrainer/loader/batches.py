@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from edtrainer.data.damage import check_unchanged
 from edtrainer.data.lanes import Lanes
 from edtrainer.data.order import WINDOW, Order
 from edtrainer.data.plan import Shard
@@ -15,7 +16,7 @@ from edtrainer.data.shard_cache import ShardCache
 from edtrainer.io import files
 from edtrainer.io.errors import UserError
 from edtrainer.loader.factory import factory_batches
-from edtrainer.loader.pipeline import OpenShard, copy_shard, map_shard, span_batches
+from edtrainer.loader.pipeline import BLOCK_TOKENS, OpenShard, copy_shard, map_shard, span_batches
 from edtrainer.loader.request import Batch, Cursor, Request
 
 SPAN_TOKENS = 2**24  # Rows are looked up this many tokens at a time, and in at most so many batches.
@@ -39,6 +40,7 @@ def _stored(recipe: Stored, request: Request) -> Iterator[tuple[Batch, Cursor]]:
     left = range(request.first_batch, end, request.workers)
     rows = len(request.rows)
     span_size = min(max(SPAN_TOKENS // (rows * request.seq_len), 1), SPAN_BATCHES)
+    block_size = max(BLOCK_TOKENS // (rows * request.seq_len), 1)
     most_shards = (WINDOW if request.shuffle else 1) * len(recipe.sources)
     shards = _OpenShards([*itertools.chain(*recipe.sources)], ShardCache(recipe.cache, request.cache_bytes))
     with contextlib.closing(shards):
@@ -49,7 +51,10 @@ def _stored(recipe: Stored, request: Request) -> Iterator[tuple[Batch, Cursor]]:
             addresses[0] = np.where(addresses[0] < 0, -1, np.searchsorted(used, addresses[0]))
             opened = shards.open(used.tolist(), order.upcoming(span[0]))
             built = span_batches(opened, addresses, rows, request.seq_len, request.fields)
-            for number, batch in zip(span, built, strict=True):
+            for count, (number, batch) in enumerate(zip(span, built, strict=True)):
+                # A mapped file shows what is written to it later, so look again after each block is built.
+                if count % block_size == 0:
+                    shards.check(used.tolist())
                 yield batch, request.cursor | {"batch": number + 1}
 
 
@@ -83,6 +88,11 @@ class _OpenShards:
                 shard = self.shards[number]
                 self.opened[number] = map_shard(self.cache.array(shard.tokens), self.cache.array(shard.plan))
         return [self.opened[number] for number in used]
+
+    def check(self, used: list[int]) -> None:
+        for number in used:
+            check_unchanged(self.shards[number].tokens)
+            check_unchanged(self.shards[number].plan)
 
     def _fetch(self, number: int) -> None:
         with contextlib.suppress(UserError):  # It is tried again, and reported, when the shard is needed.

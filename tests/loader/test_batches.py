@@ -141,3 +141,32 @@ def test_a_cache_too_small_for_the_shuffle_is_refused(loader, bucket, tmp_path):
     prepared, _ = prepare(path, store_dir="gs://bucket/other")
     with pytest.raises(UserError, match=r"needs .* GB of disk.\nRaise --loader.cache-gb"):
         take(loader, prepared, 1)
+
+
+def flipped(content):
+    return content[:200] + bytes([content[200] ^ 1]) + content[201:]
+
+
+def test_a_shard_that_is_overwritten_while_it_is_read_gives_no_wrong_batch(loader, tmp_path):
+    prepared, _ = prepare(write_jsonl(tmp_path / "a.jsonl", documents(9)), cache_dir=str(tmp_path))
+    [shard], sound = tmp_path.glob("stores/*/*.tokens.npy"), take(loader, prepared, 1, batch_size=512)[0][0]
+    with loader.stream(prepared, batch_size=512, seed=0, shuffle=True) as stream:
+        next(stream)
+        with shard.open("r+b") as file:
+            file.write(flipped(shard.read_bytes()))
+        with pytest.raises(UserError, match="tokens.npy: this file of the token store is damaged"):
+            for _, (batch, _) in zip(range(500), stream, strict=False):
+                assert batch["tokens"].sum() == sound["tokens"].sum()
+
+
+def test_a_damaged_copy_is_fetched_again_and_a_damaged_bucket_is_refused(loader, bucket, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", documents(9))
+    prepared, _ = prepare(path, store_dir="gs://bucket/damaged", cache_dir=str(tmp_path))
+    expected, [copy] = take(loader, prepared, 2)[0], tmp_path.glob("shards/*.tokens.npy")
+    copy.write_bytes(flipped(copy.read_bytes()))
+    assert_same(take(loader, prepared, 2)[0], expected)
+    [name] = [name for name in bucket.objects if name.startswith("damaged/") and name.endswith(copy.name)]
+    bucket.objects[name] = flipped(bucket.objects[name])
+    copy.unlink()
+    with pytest.raises(UserError, match="gs://bucket/damaged/.* is damaged"):
+        take(loader, prepared, 2)
