@@ -20,10 +20,11 @@ from edtrainer.data.account import group
 from edtrainer.data.encode import Encoder
 from edtrainer.data.fields import token_shape
 from edtrainer.data.order import interleave, permutation
-from edtrainer.data.plan import RowRules, arrange, cut, row_count
+from edtrainer.data.plan import arrange, cut, row_count
 from edtrainer.data.prepared import Streamed
 from edtrainer.data.records import Record, chunks
 from edtrainer.data.sources import Corpus, File
+from edtrainer.data.stream_marks import check_not_rewritten
 from edtrainer.io.errors import UserError
 
 BLOCK_BYTES = 2**23
@@ -68,9 +69,10 @@ def _rows_of(lane: int, lanes: int, batch_size: int) -> range:
 
 class _Source:
     def __init__(
-        self, corpus: Corpus, encoder: Encoder, rules: RowRules, lanes: int, key: tuple[int, int] | None
+        self, corpus: Corpus, encoder: Encoder, recipe: Streamed, lanes: int, key: tuple[int, int] | None
     ) -> None:
-        self.corpus, self.encoder, self.rules, self.lanes = corpus, encoder, rules, lanes
+        self.corpus, self.encoder, self.rules, self.lanes = corpus, encoder, recipe.rules, lanes
+        self.stamps = recipe.stamps
         counts = [(file, _block_count(file, corpus, lanes)) for file in corpus.inputs]
         self.blocks = [(file, block, count) for file, count in counts for block in range(count)]
         # With fewer blocks than lanes, several lanes read each block and keep every nth record.
@@ -94,19 +96,21 @@ class _Source:
                     "Leave out --streaming, or lower --loader.lanes."
                 )
 
-    def _records(self, turn: int) -> Iterator[Record]:
+    def _chunks(self, turn: int, first_record: int) -> Iterator[list[Record]]:
         epoch, offset = divmod(turn, self.per_epoch)
         number, stripe = divmod(int(self._order(epoch)[offset]), self.stripes)
         file, block, count = self.blocks[number]
-        return itertools.islice(
-            formats.read(file, self.corpus.columns, block, count), stripe, None, self.stripes
-        )
+        records = formats.read(file, self.corpus.columns, block, count)
+        own = itertools.islice(records, stripe + first_record * self.stripes, None, self.stripes)
+        for chunk in chunks(own, CHUNK_CHARS_PER_SLOT * self.rules.seq_len):
+            check_not_rewritten(file.path, self.stamps[file.path])
+            yield chunk
+        check_not_rewritten(file.path, self.stamps[file.path])  # It may have been cut short.
 
     def rows(self, lane: int, place: Place, epochs: int | None) -> Iterator[_Row]:
         barren_blocks = barren_chunks = 0
         while epochs is None or lane + place.block * self.lanes < epochs * self.per_epoch:
-            records = itertools.islice(self._records(lane + place.block * self.lanes), place.record, None)
-            for chunk in chunks(records, CHUNK_CHARS_PER_SLOT * self.rules.seq_len):
+            for chunk in self._chunks(lane + place.block * self.lanes, place.record):
                 tokens, plan, tally = self._rows_in(chunk)
                 barren_chunks = 0 if row_count(plan) else barren_chunks + 1
                 if epochs is None and barren_chunks > _MAX_BARREN_CHUNKS:
@@ -168,7 +172,7 @@ class Lanes:
         count = min(recipe.lanes, batch_size)
         self.spans = {lane: _rows_of(lane, count, batch_size) for lane in lane_rows(count, batch_size, rows)}
         sources = [
-            _Source(corpus, encoder, recipe.rules, count, None if seed is None else (seed, number))
+            _Source(corpus, encoder, recipe, count, None if seed is None else (seed, number))
             for number, (corpus, encoder) in enumerate(zip(recipe.corpora, recipe.encoders, strict=True))
         ]
         saved = cursor.get("lanes", {})

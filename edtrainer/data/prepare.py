@@ -17,6 +17,7 @@ from edtrainer.data.records import chunks
 from edtrainer.data.shapes import PAIR, check_columns
 from edtrainer.data.sources import Corpus, File, resolve
 from edtrainer.data.store import Store, corpus_records, open_store
+from edtrainer.data.stream_marks import stamp, stream_marks
 from edtrainer.data.tokenizer import Tokenizer, load_template, load_tokenizer
 from edtrainer.io import checksums, files
 from edtrainer.io.errors import UserError
@@ -255,8 +256,18 @@ class Preparer:
         encoders = [self._encoder(corpus) for corpus in corpora]
         if shape == "pairs":  # So that a later row that is no pair is a bad row.
             encoders = [dataclasses.replace(encoder, shape=shape) for encoder in encoders]
-        recipe = Streamed(corpora, encoders, quotas, self.rules, lanes)
-        return Prepared(shape, fingerprint, self.rules.seq_len, recipe, notes=notes, fields=self.spec.fields)
+        inputs = [file for corpus in corpora for file in corpus.inputs]
+        stamps = {file.path: stamp(file.path) for file in inputs}
+        recipe = Streamed(corpora, encoders, quotas, self.rules, lanes, stamps)
+        return Prepared(
+            shape,
+            fingerprint,
+            self.rules.seq_len,
+            recipe,
+            notes=notes,
+            fields=self.spec.fields,
+            marks=stream_marks(inputs),
+        )
 
 
 def _quotas(weights: list[float], rows: int, names: list[str]) -> list[int]:

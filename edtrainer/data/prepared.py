@@ -23,6 +23,7 @@ class Streamed(NamedTuple):
     quotas: list[int]
     rules: RowRules
     lanes: int
+    stamps: dict[str, tuple[int, int] | None]  # Of the files at the launch, by path.
 
 
 class Factory(NamedTuple):
@@ -46,6 +47,8 @@ class Prepared:
     targets: int | None = None
     fields: tuple[Field, ...] = ()  # Each is one more array of the batch.
     corpora: list[Corpus] = dataclasses.field(default_factory=list, repr=False)  # One for each account.
+    # What tells a stream's files from others, beyond the fingerprint.
+    marks: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def describe(self) -> list[str]:
         return [line for account in self.accounts for line in account.lines(self.seq_len)] + self.notes
@@ -53,6 +56,5 @@ class Prepared:
     def account(self, objective: str) -> dict[str, Any]:
         figures = ("fingerprint", "seq_len", "rows", "examples", "tokens", "targets", "notes")
         sources = [account.as_json() for account in self.accounts]
-        return (
-            {"objective": objective} | {name: getattr(self, name) for name in figures} | {"sources": sources}
-        )
+        account = {"objective": objective} | {name: getattr(self, name) for name in figures}
+        return account | {"sources": sources} | ({"marks": self.marks} if self.marks else {})

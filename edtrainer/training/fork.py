@@ -8,6 +8,7 @@ from edtrainer.config.fork import PARENT_CONFIG, cannot_change, split_checkpoint
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.order import rebatched
 from edtrainer.data.prepared import Factory, Prepared, Streamed
+from edtrainer.data.stream_marks import is_same_stream
 from edtrainer.engine.checkpoints import read_progress
 from edtrainer.engine.feed import Cursor
 from edtrainer.io.errors import UserError
@@ -49,6 +50,7 @@ class Parent:
         is_seeded = options.shuffle or isinstance(data.recipe, Factory)
         if (
             data.fingerprint != self.record.data_fingerprint
+            or not is_same_stream(self.record.data_account.get("marks", {}), data.marks)
             or options.shuffle != before["shuffle"]
             or (is_seeded and options.seed != before["seed"])
         ):

@@ -13,6 +13,7 @@ from edtrainer.config.base import flag, leaf_options, may_change
 from edtrainer.config.load import flatten
 from edtrainer.config.steering import step_ranges
 from edtrainer.config.training import TrainOptions
+from edtrainer.data.stream_marks import is_same_stream
 from edtrainer.io.errors import UserError
 from edtrainer.runs.folder import RunRecord
 
@@ -113,6 +114,8 @@ def check_same_run(earlier: RunRecord, now: RunRecord, out: str, moves_decay: bo
         causes.append("the config.json of the model (--model) has changed")
     if not causes and now.data_fingerprint != earlier.data_fingerprint:
         causes.append("the data (--data), or the tokenizer (--tokenizer) or its template, is different")
+    if not causes and not is_same_stream(*(run.data_account.get("marks", {}) for run in (earlier, now))):
+        causes.append("a streamed file (--data) has been replaced or edited")
     if not causes and now.tuning != earlier.tuning:
         causes.append("the weights that train (--trainable), or the type of the frozen ones, are different")
     if now.steps < earlier.steps:

@@ -106,3 +106,11 @@ def test_a_stream_may_resume_past_a_bad_row_but_not_start_on_nothing_else(tmp_pa
     assert prepare(path, streaming=True, on_bad_row="skip")[0].fingerprint == strict.fingerprint
     with pytest.raises(UserError, match="none of its first rows"):
         prepare(write_jsonl(tmp_path / "b.jsonl", [{"other": "x"}] * 9), streaming=True, on_bad_row="skip")
+
+
+def test_a_file_that_is_replaced_while_it_is_streamed_stops_the_stream(loader, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", documents(50))
+    prepared, _ = prepare(path, streaming=True)
+    write_jsonl(path, documents(50, seed=1))
+    with pytest.raises(UserError, match="a.jsonl: this file has changed while it was being streamed"):
+        take(loader, prepared, 1)
