@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import logging
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,8 +17,10 @@ import jax
 import jax.numpy as jnp
 
 from edtrainer.engine.feed import Cursor
+from edtrainer.engine.orbax_paths import address
 from edtrainer.engine.state import TrainState
 from edtrainer.engine.terms import PyTree
+from edtrainer.io.checksums import digest
 from edtrainer.io.errors import EdtrainerError, RunFailed, UserError
 from edtrainer.io.files import children, is_local, move
 from edtrainer.io.terminal import warn
@@ -27,6 +31,7 @@ VERSION = 1
 _UNREACHED = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
 )
+_NO_SPACE = re.compile("No space left on device|Disk quota exceeded")
 
 
 def _orbax() -> ModuleType:
@@ -34,7 +39,14 @@ def _orbax() -> ModuleType:
     os.environ.setdefault("EPATH_USE_TF", "0")
     import orbax.checkpoint
 
+    logging.getLogger("absl").addFilter(_is_not_about_space)
     return orbax.checkpoint
+
+
+def _is_not_about_space(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a full disk with a traceback, before the run ends with one message."""
+    is_from_orbax = "orbax" in record.pathname
+    return not (is_from_orbax and _NO_SPACE.search(f"{record.getMessage()} {record.exc_info}"))
 
 
 def _open_manager(folder: Path, **options: Any) -> Any:
@@ -52,7 +64,7 @@ def _open_manager(folder: Path, **options: Any) -> Any:
                 self.failure = error
                 raise
 
-    return Manager(_address(folder), **options)
+    return Manager(address(folder), **options)
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -110,7 +122,11 @@ class Checkpoints(AbstractContextManager):
         """Returns once the state is copied off the devices, so that the next step may overwrite it."""
         ocp, items = _orbax(), _items(state)
         progress = {"version": VERSION, "step": step, "cursor": cursor, "checksums": _checksums(items)}
+        progress["cursor_checksum"] = digest(json.loads(json.dumps(cursor)))
         with self._failing_the_run():
+            if is_local(self._folder):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                address(self._folder)  # In a long run, temporary files may have been cleaned up.
             self._manager = self._manager or _open_manager(
                 self._folder,
                 options=ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True),
@@ -165,8 +181,12 @@ class Checkpoints(AbstractContextManager):
         except EdtrainerError:
             raise
         except Exception as error:
+            cause = found[0] if (found := _NO_SPACE.search(str(error))) else f"{error!s:.300}"
+            if found and self._hosts.is_leader:  # This leaves room to record how the run ended.
+                for unfinished in self._folder.glob("*.orbax-checkpoint-tmp"):
+                    shutil.rmtree(unfinished, ignore_errors=True)
             raise RunFailed(
-                f"{self._folder}: a checkpoint could not be saved ({error!s:.300}). Earlier ones are intact. "
+                f"{self._folder}: a checkpoint could not be saved ({cause}). Earlier ones are intact. "
                 "Check the free space, then run the same command to resume."
             ) from error
 
@@ -175,6 +195,9 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
     _check_version(checkpoint)
     with _reading(checkpoint):
         progress = json.loads((checkpoint / "progress" / "metadata").read_bytes())
+        # The first release wrote none.
+        if progress.get("cursor_checksum") not in (None, digest(progress["cursor"])):
+            raise UserError(f"{checkpoint}: this checkpoint is damaged: its cursor is not what was saved.")
         return {name: progress[name] for name in ("cursor", "checksums")}
 
 
@@ -212,7 +235,7 @@ def _restore(checkpoint: Path, item: str, abstract: PyTree, **options: bool) -> 
     arguments = ocp.args.PyTreeRestore(abstract, restore_args=layout, **options)
     with _reading(checkpoint):
         # The handler, unlike a Checkpointer, waits at no barrier that a host which failed would never reach.
-        return _handler().restore(epath.Path(_address(checkpoint / item)), args=arguments)
+        return _handler().restore(epath.Path(address(checkpoint), item), args=arguments)
 
 
 def _verify(checkpoint: Path, items: PyTree, progress: dict[str, Any]) -> None:
@@ -256,10 +279,6 @@ def _reading(checkpoint: Path) -> Iterator[None]:
 def _handler() -> Any:
     # Trained floats hardly compress, and trying takes the cores that feed the devices.
     return _orbax().PyTreeCheckpointHandler(use_compression=False)
-
-
-def _address(path: Path) -> str:
-    return str(path.absolute() if is_local(path) else path)
 
 
 def _items(state: TrainState) -> dict[str, PyTree]:

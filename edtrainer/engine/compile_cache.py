@@ -3,8 +3,42 @@
 from pathlib import Path
 
 import jax
+from jax._src import compilation_cache, lru_cache
 
+from edtrainer.io.checksums import digest
 from edtrainer.io.files import output_folder
+from edtrainer.io.terminal import warn
+
+
+class _CheckedCache(lru_cache.LRUCache):
+    """JAX writes an entry in place and never again, so a kill or a full disk would spoil it for good."""
+
+    _has_warned = False
+
+    def get(self, key: str) -> bytes | None:
+        if (stored := super().get(key)) is None:
+            return None
+        checksum, _, value = stored.partition(b" ")
+        if checksum == digest(value).encode():
+            return value
+        self._remove(key)
+        return None
+
+    def put(self, key: str, value: bytes) -> None:
+        try:
+            super().put(key, digest(value).encode() + b" " + value)
+        except OSError as error:
+            if not self._has_warned:
+                _warn_not_kept(self.path, error)
+            self._has_warned = True
+            self._remove(key)
+
+    def _remove(self, key: str) -> None:
+        (self.path / f"{key}-cache").unlink(missing_ok=True)
+
+
+def _warn_not_kept(folder: object, error: OSError) -> None:
+    warn(f"{folder}: compiled programs cannot be kept ({error.strerror}), so the next launch compiles again.")
 
 
 def use_compile_cache(cache: Path) -> None:
@@ -13,7 +47,12 @@ def use_compile_cache(cache: Path) -> None:
     if jax.default_backend() == "cpu" and jax.device_count() > 1:
         return
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update(
-            "jax_compilation_cache_dir", str(output_folder(str(cache), "cache_dir") / "compiled")
-        )
+        folder = str(output_folder(str(cache), "cache_dir") / "compiled")
+        try:
+            checked = _CheckedCache(folder, max_size=jax.config.jax_compilation_cache_max_size)  # type: ignore[attr-defined]
+        except OSError as error:
+            _warn_not_kept(folder, error)
+            return
+        compilation_cache._cache, compilation_cache._cache_initialized = checked, True
+        jax.config.update("jax_compilation_cache_dir", folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

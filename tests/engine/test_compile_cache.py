@@ -1,8 +1,11 @@
 import os
+import resource
 import subprocess
 import sys
 
 import pytest
+
+from edtrainer.engine.compile_cache import _CheckedCache
 
 SCRIPT = """
 import pathlib, sys, jax
@@ -18,3 +21,21 @@ def test_compiled_programs_are_kept_for_one_cpu_device_only(tmp_path, devices):
     del env["JAX_COMPILATION_CACHE_DIR"]
     said = subprocess.check_output([sys.executable, "-c", SCRIPT, tmp_path], env=env, text=True)
     assert said.strip() == (str(tmp_path / "compiled") if devices == 1 else "None")
+
+
+def test_a_damaged_entry_is_replaced_and_a_failed_write_leaves_no_file(tmp_path, capsys):
+    cache = _CheckedCache(str(tmp_path), max_size=-1)
+    for damage in (lambda content: b"", lambda content: content[:-1], bytes.upper):
+        cache.put("step", b"a program")
+        assert cache.get("step") == b"a program"
+        [entry] = tmp_path.iterdir()
+        entry.write_bytes(damage(entry.read_bytes()))
+        assert cache.get("step") is None
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        for key in ("step", "evaluation"):
+            cache.put(key, bytes(2**21))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir()) and capsys.readouterr().err.count("cannot be kept") == 1
