@@ -1,6 +1,7 @@
 """The `edtrainer` command: choose a subcommand, and turn its ending into an exit status."""
 
 import argparse
+import errno
 import importlib
 import os
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 
 from edtrainer import __version__
 from edtrainer.cli.flags import Parser, command_parser, parse
-from edtrainer.cli.process import tune_process
+from edtrainer.cli.process import fill_closed_streams, outlive_readers, tune_process
 from edtrainer.io.errors import EdtrainerError, Interrupted
 from edtrainer.io.terminal import say
 
@@ -22,7 +23,9 @@ COMMANDS = (
 
 def entry() -> int:
     """The command as a process of its own."""
+    fill_closed_streams()
     tune_process(sys.argv[1:])
+    outlive_readers(sys.argv[1:])
     return main(sys.argv[1:])
 
 
@@ -38,6 +41,11 @@ def main(arguments: Sequence[str]) -> int:
     except BrokenPipeError:
         # The reader has had enough, as `head` does. Python's last flush must not complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        say(f"error: {error.filename or 'a file'}: {error.strerror}. Make room, and run again.")
         return 1
 
 

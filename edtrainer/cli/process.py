@@ -4,9 +4,26 @@ import os
 import platform
 import sys
 
+from edtrainer.io.terminal import forgiving
 from edtrainer.planning.chips import GPU_MEMORY_FRACTION
 
 _HUGE_PAGES = "glibc.malloc.hugetlb"
+
+
+def fill_closed_streams() -> None:
+    """After `>&-`, the next file to be opened would take the stream's number, and all that is printed."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", errors="replace", closefd=False))
+
+
+def outlive_readers(arguments: list[str]) -> None:
+    """Keep a closed terminal or pipe from ending a job whose result is files, whoever prints to it."""
+    sys.stderr = forgiving(sys.stderr)
+    if arguments[:1] in (["train"], ["demo"], ["search"], ["run"]):
+        sys.stdout = forgiving(sys.stdout)
 
 
 def tune_process(arguments: list[str]) -> None:

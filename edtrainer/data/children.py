@@ -8,6 +8,8 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
+from edtrainer.io.terminal import forgiving
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -16,7 +18,7 @@ def spawn(module: str, environment: Mapping[str, str]) -> tuple[subprocess.Popen
     ours, theirs = socket.socketpair()
     search_path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
     # The child inherits this mask, so that a signal sent to a whole job is left to the parent to act on.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
@@ -38,6 +40,7 @@ def join_parent() -> socket.socket:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(sys.argv[2]):
         os._exit(0)
+    sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
     return socket.socket(fileno=int(sys.argv[1]))
 
 

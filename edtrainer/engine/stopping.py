@@ -1,4 +1,4 @@
-"""Turn SIGTERM and Ctrl-C on any host into a stop that all hosts make after the same step."""
+"""Turn SIGTERM, SIGHUP and Ctrl-C on any host into a stop that all hosts make after the same step."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ class StopRequest:
         self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             self._handlers.enter_context(_handled(number, self._on_signal))
         return self
 
@@ -86,9 +86,10 @@ def stopping_at_once() -> Iterator[None]:
     """Before and after the loop there is nothing new to save, but the run can be resumed all the same."""
 
     def stop(number: int, frame: object) -> None:
-        raise Interrupted("Stopped by SIGTERM, with nothing new to save. The same command resumes.")
+        name = signal.Signals(number).name
+        raise Interrupted(f"Stopped by {name}, with nothing new to save. The same command resumes.")
 
-    with _handled(signal.SIGTERM, stop):
+    with _handled(signal.SIGTERM, stop), _handled(signal.SIGHUP, stop):
         yield
 
 
@@ -116,7 +117,8 @@ def holding_interrupt() -> Iterator[None]:
 
 @contextmanager
 def _handled(number: int, handler: Callable[[int, Any], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
+    is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+    if is_under_nohup or threading.current_thread() is not threading.main_thread():
         yield
         return
     previous = signal.signal(number, handler)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 
@@ -14,14 +15,36 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
+class _Forgiving:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def forgiving(stream: TextIO) -> TextIO:
+    """Return a stream that drops what cannot be written: a run outlives its terminal, pipe or log's disk."""
+    return cast(TextIO, _Forgiving(stream))
+
+
 def console() -> Console:
     """A console on standard error that reads no markup in what it prints."""
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return Console(file=forgiving(sys.stderr), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(message: str) -> None:
-    with contextlib.suppress(OSError):  # A run outlives the terminal or pipe that it reports to.
-        print(printable(message), file=sys.stderr, flush=True)
+    if sys.stderr:
+        print(printable(message), file=forgiving(sys.stderr), flush=True)
 
 
 def warn(message: str) -> None:

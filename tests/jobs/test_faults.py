@@ -83,6 +83,26 @@ def test_the_trainer_shows_a_bar_on_a_terminal_and_never_loads_tensorflow(option
     )
 
 
+def test_a_run_outlives_its_terminal_and_saves_when_that_hangs_up(options, tmp_path):
+    out, (ours, theirs) = tmp_path / "run", pty.openpty()
+    flags = as_flags(options | {"steps": 10**6, "checkpoint": {}, "eval_every": None})
+    arguments = command("train", *flags, "--out", out)
+    closing_stdout = ["sh", "-c", 'exec "$@" >&-', "sh"]
+    with subprocess.Popen([*closing_stdout, *arguments], env=one_device(TERM="xterm"), stderr=theirs) as run:
+        try:
+            os.close(theirs)
+            wait_for(lambda: steps_logged(out), run)
+            os.close(ours)
+            closed_at = steps_logged(out)
+            wait_for(lambda: steps_logged(out) > closed_at + 100, run)
+            run.send_signal(signal.SIGHUP)
+            assert run.wait(120) == 75
+        finally:
+            run.kill()
+    assert (out / "checkpoints" / str(steps_logged(out))).is_dir()
+    assert "Stopped by SIGHUP" in records(out, "end")[0]["message"]
+
+
 def test_without_tensorflow_export_works_and_train_says_why_not(finished, options, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['tensorflow'] = None\n")
     edtrainer_process(
@@ -101,7 +121,8 @@ def test_a_resume_far_into_a_run_is_a_seek(finished, options, tmp_path):
     """Replaying a billion batches would not end."""
     out = shutil.copytree(finished.out, tmp_path / "run")
     progress = out / "checkpoints/8/progress/metadata"
-    progress.write_text(json.dumps(json.loads(progress.read_text()) | {"cursor": {"batch": 10**9}}))
+    far = {"cursor": {"batch": 10**9}, "cursor_checksum": None}
+    progress.write_text(json.dumps(json.loads(progress.read_text()) | far))
     edtrainer_process("train", *as_flags(options | {"steps": 9}), "--out", out)
     assert json.loads((out / "checkpoints/9/progress/metadata").read_text())["cursor"] == {"batch": 10**9 + 1}
 
