@@ -18,10 +18,9 @@ from typing import Any, Self
 import cloudpickle
 
 from edtrainer.data import wire
-from edtrainer.data.children import cause_of_death
 from edtrainer.io.errors import RunFailed, UserError
 from edtrainer.io.terminal import warn
-from edtrainer.loader.processes import WorkerProcess, check_tensorflow_is_installed
+from edtrainer.loader.processes import WorkerProcess, cause_of_death, check_tensorflow_is_installed
 from edtrainer.loader.request import LiveFactory, Pass
 
 _Link = tuple[socket.socket, subprocess.Popen[bytes]]

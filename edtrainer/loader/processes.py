@@ -1,16 +1,22 @@
 """The trainer's handle on its worker processes."""
 
+import contextlib
 import importlib.util
 import socket
 import subprocess
 import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-from edtrainer.data.children import cause_of_death, spawn
+import psutil
+
+from edtrainer.data import children
 from edtrainer.io.errors import RunFailed, UserError
 from edtrainer.io.terminal import warn
 
 MAX_RESTARTS = 3  # For each worker, in one run.
+FROZEN_S = 10  # How long a worker may give no heartbeat and use no CPU.
 _SOCKET_BYTES = 2**22
 _BYTES_PER_TOKEN = 20  # Five arrays of 32 bits.
 _ENVIRONMENT = {
@@ -22,6 +28,7 @@ _ENVIRONMENT = {
     # Keep freed buffers for the next block: the kernel's zeroing of new ones is a third of a worker's time.
     "GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=4194304:glibc.malloc.trim_threshold=33554432",
 }
+_frozen: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 
 def check_tensorflow_is_installed() -> None:
@@ -30,6 +37,30 @@ def check_tensorflow_is_installed() -> None:
             "The data loader needs TensorFlow, which is not installed.\n"
             "Run `pip install tensorflow-cpu` (on ARM machines: `pip install tensorflow`)."
         )
+
+
+def cause_of_death(process: subprocess.Popen[bytes]) -> str:
+    cause = children.cause_of_death(process)
+    return f"frozen for {FROZEN_S} s, and so ended" if process in _frozen else cause
+
+
+def _end_if_frozen(process: subprocess.Popen[bytes], control: socket.socket) -> None:
+    """A worker that waits for its source still beats, and one that native code keeps busy uses the CPU."""
+    # Seconds are counted, not read from a clock, which also runs while the whole job is suspended.
+    silent_s, cpu_s = 0, 0.0
+    with contextlib.suppress(psutil.Error):
+        watched = psutil.Process(process.pid)
+        while silent_s < FROZEN_S:
+            time.sleep(1)
+            if process.poll() is not None:
+                return
+            earlier_cpu_s, cpu_s = cpu_s, sum(watched.cpu_times()[:2])
+            silent_s = 0 if cpu_s - earlier_cpu_s > 0.015 else silent_s + 1
+            with contextlib.suppress(OSError):
+                control.recv(2**16, socket.MSG_DONTWAIT)
+                silent_s = 0
+        _frozen.add(process)
+        process.kill()
 
 
 class WorkerProcess:
@@ -43,8 +74,11 @@ class WorkerProcess:
         self._start()
 
     def _start(self) -> None:
-        started = self._parent_thread.submit(spawn, "edtrainer.loader.worker", _ENVIRONMENT)
+        started = self._parent_thread.submit(children.spawn, "edtrainer.loader.worker", _ENVIRONMENT)
         self.process, self._control = started.result()
+        threading.Thread(
+            target=_end_if_frozen, args=started.result(), name="loader-watch", daemon=True
+        ).start()
 
     def connect(self, tokens_per_batch: int = _SOCKET_BYTES) -> tuple[socket.socket, subprocess.Popen[bytes]]:
         """A new channel, and the process at its other end. If that is dead, so is the channel."""

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+import time
 import traceback
 from typing import Any
 
@@ -75,8 +76,16 @@ def _serve(channel: socket.socket, broken: UserError | None) -> None:
         wire.send(channel, ending)
 
 
+def _beat(control: socket.socket) -> None:
+    """Show the trainer that this process has not frozen."""
+    with contextlib.suppress(OSError):
+        while control.send(b"."):
+            time.sleep(0.5)
+
+
 def main() -> None:
     control = join_parent()
+    threading.Thread(target=_beat, args=(control,), daemon=True).start()
     broken = _import_tensorflow()
     with contextlib.suppress(ConnectionError):
         while descriptors := socket.recv_fds(control, 1, 1)[1]:

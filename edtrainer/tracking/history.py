@@ -65,6 +65,8 @@ class History:
         # The newest sample of each host.
         self.samples: dict[int, lines.Resources] = {}
         self.unreadable_lines = 0
+        # When a launch began, or a step or a phase ended, last.
+        self.progressed_at = 0.0
 
     def update(self) -> None:
         """Take in the lines that are new. A last line that is still being written is left for later."""
@@ -177,7 +179,8 @@ class History:
     def _reach(self, rows: dict[str, list[Record]]) -> None:
         """A step's line is a sign of life too."""
         if self.launches and "train" in rows:
-            self.launches[-1].reach(number(rows["train"][-1], "time") or 0)
+            self.launches[-1].reach(at := number(rows["train"][-1], "time") or 0)
+            self.progressed_at = max(self.progressed_at, at)
 
     def _take_other(self, record: Record, rows: dict[str, list[Record]]) -> None:
         if record["kind"] == "launch" and (number(record, "version") or 0) > VERSION:
@@ -202,6 +205,8 @@ class History:
                 rows["resources"].append({"time": line.time, **line.totals()})
             case _ if record["kind"] == "saved":
                 self.saved = line
+        if isinstance(line, lines.Launch | lines.Phase):
+            self.progressed_at = max(self.progressed_at, line.time)
         if self.launches:
             self.launches[-1].reach(line.time)
 

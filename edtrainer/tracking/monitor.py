@@ -66,9 +66,8 @@ def _headline(history: History, summary: Summary, name: str, width: int) -> Text
             details.append(f"silent for {duration(max(silence, 1))}")
         elif sample and sample.phase and sample.time >= launch.last_time:
             details.append(f"in {_one_line(sample.phase)}")
-    state = Text.assemble(
-        "  ", (_one_line(summary.state), f"bold {_STYLES.get(summary.state, '')}"), "  ", "  ".join(details)
-    )
+    word, style = ("stalled", "red") if summary.stalled_s else (summary.state, _STYLES.get(summary.state, ""))
+    state = Text.assemble("  ", (_one_line(word), f"bold {style}"), "  ", "  ".join(details))
     name, room = _one_line(name), max(width - len(state), 12)
     return Text.assemble((name if len(name) <= room else f"...{name[3 - room :]}", "bold"), state)
 

@@ -1,5 +1,6 @@
 """The figures that the monitor and the report both show."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,9 +9,12 @@ import numpy as np
 from edtrainer.tracking.history import History
 from edtrainer.tracking.metrics_log import number
 from edtrainer.tracking.spikes import Spike, find_spikes
+from edtrainer.tracking.units import duration
 from edtrainer.tracking.verdict import Result, Verdict, judge, results_of
 
 _RECENT_STEPS = 50
+# A run has stalled once it is this late: in steps and in seconds, or in seconds for a launch's first step.
+_STALL_STEPS, _STALL_S, _FIRST_STEP_S = 10, 30, 300
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Summary:
     verdict: Verdict
     results: list[Result]
     spikes: list[Spike]
+    # For how long a running run has taken no step, if that is far longer than its steps take.
+    stalled_s: float | None = None
 
 
 def summarise(history: History) -> Summary:
@@ -48,6 +54,8 @@ def summarise(history: History) -> Summary:
     step_time_s = seconds / len(recent["step_time_s"]) if seconds > 1e-9 else None
     results = results_of(history)
     evaluated = [record for record in history.evaluations if record["kind"] == "eval"]
+    patience_s = max(_STALL_S if taken > 0 else _FIRST_STEP_S, _STALL_STEPS * (step_time_s or 0))
+    stalled_s = _stalled_s(history, patience_s) if state == "running" and (step or last_step) else None
     return Summary(
         state=state,
         message=launch.end.message if launch and launch.end else "",
@@ -59,18 +67,32 @@ def summarise(history: History) -> Summary:
         tokens_per_s=step_time_s and (float(np.nansum(recent["tokens"])) / seconds or None),
         mfu=step_time_s and (float(np.nansum(recent["mfu"] * recent["step_time_s"])) / seconds or None),
         left_s=max(0, last_step - step) * step_time_s
-        if state == "running" and last_step and step_time_s
+        if state == "running" and not stalled_s and last_step and step_time_s
         else None,
         saved_step=history.saved.step if history.saved else None,
         seconds=time_split(history),
-        notes=list(_notes(history)),
         verdict=judge(history, results),
         results=results,
         spikes=find_spikes(history),
+        notes=list(_notes(history, stalled_s)),
+        stalled_s=stalled_s,
     )
 
 
-def _notes(history: History) -> Iterator[str]:
+def _stalled_s(history: History, patience_s: float) -> float | None:
+    sample = history.samples.get(0)
+    if sample and sample.phase and sample.time >= history.progressed_at:
+        return None  # Compiling, evaluating and saving take as long as they need.
+    waited = time.time() - history.progressed_at
+    # Only the next sample shows that a phase has begun.
+    return waited if waited > patience_s + history.launches[-1].sample_every_s else None
+
+
+def _notes(history: History, stalled_s: float | None) -> Iterator[str]:
+    if stalled_s:
+        starved = 0 in history.samples and history.samples[0].queue_depth == 0
+        cause = "It waits for the loader: check the data's source." if starved else "Check its processes."
+        yield f"The run has stalled: no step for {duration(stalled_s)}. {cause}"
     if history.unreadable_lines:
         yield f"Lines of the log that could not be read, and are left out: {history.unreadable_lines:,}."
     if (fork := history.forked_from()) and not history.ancestors:

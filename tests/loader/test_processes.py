@@ -15,6 +15,7 @@ from edtrainer import RunFailed, UserError
 from edtrainer.config.data import LoaderOptions
 from edtrainer.data.plan import Shard
 from edtrainer.data.prepared import Prepared, Stored
+from edtrainer.loader import processes
 from edtrainer.loader.client import Loader
 from tests.data.helpers import documents, prepare, reference_batches, write_jsonl
 from tests.loader.helpers import assert_same, take
@@ -54,21 +55,35 @@ def test_workers_open_no_port_and_outlast_polite_signals(loader, prepared):
         assert os.getpgid(pid) != os.getpgrp()
         os.kill(pid, signal.SIGINT)
         os.kill(pid, signal.SIGTERM)
+        os.kill(pid, signal.SIGHUP)
     assert_same(take(loader, prepared, 4)[0], reference_batches(prepared, range(4), 6))
     assert loader.pids == pids and len(pids) == 2
 
 
 @pytest.mark.slow
-def test_a_killed_worker_is_started_again_at_the_same_batch_of_every_stream(prepared, tmp_path, capsys):
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "killed"), (signal.SIGSTOP, "frozen")])
+def test_a_lost_worker_is_started_again_at_the_same_batch_of_every_stream(
+    prepared, tmp_path, capsys, monkeypatch, number, cause
+):
+    monkeypatch.setattr(processes, "FROZEN_S", 4)
     streamed, _ = prepare(tmp_path / "a.jsonl", streaming=True)
     with Loader(LoaderOptions()) as loader:
         expected = [take(loader, data, 700)[0] for data in (prepared, streamed)]
         streams = [loader.stream(data, batch_size=6, seed=0, shuffle=True) for data in (prepared, streamed)]
         found = [[next(stream)[0]] for stream in streams]
-        os.kill(loader.pids[0], signal.SIGKILL)
+        os.kill(loader.pids[0], number)
         for stream, batches, unbroken in zip(streams, found, expected, strict=True):
             assert_same(batches + [batch for batch, _ in itertools.islice(stream, 699)], unbroken)
-    assert capsys.readouterr().err.count("starting it again") == 1
+    said = capsys.readouterr().err
+    assert said.count("starting it again") == 1 and cause in said
+
+
+@pytest.mark.slow
+def test_a_worker_that_waits_or_holds_the_gil_is_not_taken_for_frozen(fake_tensorflow, monkeypatch):
+    monkeypatch.setattr(processes, "FROZEN_S", 2)
+    fake_tensorflow("import time; time.sleep(3.5); sum(range(10**11))")
+    with Loader(LoaderOptions()) as loader:
+        assert not eventually(lambda: not loader.pids, 7.5)
 
 
 def test_a_worker_that_keeps_dying_ends_the_run(prepared, fake_tensorflow):

@@ -124,6 +124,21 @@ def test_a_run_on_another_machine_is_judged_by_its_silence(tmp_path, age_s, stat
     assert History(tmp_path / "metrics.jsonl").state() == state
 
 
+@pytest.mark.parametrize(
+    ("age_s", "step_time_s", "phase", "is_stalled"),
+    [(20, 1, "", False), (100, 1, "", True), (100, 60, "", False), (100, 1, "evaluation", False)],
+)
+def test_the_monitor_tells_of_a_run_that_lives_but_takes_no_step(
+    tmp_path, age_s, step_time_s, phase, is_stalled
+):
+    launch = {"kind": "launch", "machine": "elsewhere", "last_step": 9, "time": time.time() - 500}
+    sample = {"kind": "resources", "time": time.time(), "phase": phase, "queue_depth": 0}
+    write_log(tmp_path, [launch, train_record(1, time=time.time() - age_s, step_time_s=step_time_s), sample])
+    text = shown(tmp_path)
+    assert ("  stalled  " in text, "waits for the loader" in text) == (is_stalled, is_stalled)
+    assert ("  running  " in text) != is_stalled
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_the_monitor_fits_80_by_24_for_a_pod_and_keeps_text_as_text(tmp_path, encoding):
     folder, now, gib = tmp_path / (HOSTILE * 3), time.time(), 2**30
@@ -142,7 +157,7 @@ def test_the_monitor_fits_80_by_24_for_a_pod_and_keeps_text_as_text(tmp_path, en
         }
 
     note = {"kind": "note", "message": HOSTILE * 5}
-    steps = [train_record(step, mfu=0.5) for step in range(1, 1001)]
+    steps = [train_record(step, mfu=0.5, time=now) for step in range(1, 1001)]
     write_log(folder, [launch, *steps, {"kind": "saved", "step": 500}, note, note, sample(0)])
     (folder / "hosts").mkdir()
     for host in (1, 2):
