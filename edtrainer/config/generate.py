@@ -10,7 +10,7 @@ from edtrainer.config.data import DataOptions
 from edtrainer.config.hosts import HostOptions
 from edtrainer.config.revision import ModelRevision
 from edtrainer.config.samples import Texts
-from edtrainer.config.training import Attention, Dtype, EvaluateOptions, MeshOptions
+from edtrainer.config.training import MAX_BATCH_SIZE, Attention, Dtype, EvaluateOptions, MeshOptions
 
 DEFAULT_NEW_TOKENS = 256
 
@@ -57,7 +57,9 @@ class ModelOptions(ModelRevision):
     tokenizer: str | None = option_of(DataOptions, "tokenizer")
     chat_template: str | None = option_of(DataOptions, "chat_template")
     template_date: datetime.date | None = option_of(DataOptions, "template_date")
-    batch_size: int = option(8, "The most prompts at a time, raised to a multiple of the mesh.", ge=1)
+    batch_size: int = option(
+        8, "The most prompts at a time, raised to a multiple of the mesh.", ge=1, le=MAX_BATCH_SIZE
+    )
     dtype: Dtype | None = option(
         None, "The type of the weights and of compute. Default: bfloat16, but float32 on a CPU."
     )

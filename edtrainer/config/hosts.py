@@ -15,11 +15,15 @@ class HostOptions(Options):
         may_change=True,
     )
     count: int | None = option(
-        None, "The number of hosts (JAX processes); 1 runs alone anywhere.", ge=1, may_change=True
+        None, "The number of hosts (JAX processes); 1 runs alone anywhere.", ge=1, le=2**14, may_change=True
     )
     index: int | None = option(None, "This host's rank (process index), from 0.", ge=0, may_change=True)
     timeout: int = option(
-        300, "Seconds that a host may be absent, silent or stalled before all stop.", ge=5, may_change=True
+        300,
+        "Seconds that a host may be absent, silent or stalled before all stop.",
+        ge=5,
+        le=2**29 - 1,
+        may_change=True,
     )
 
     @model_validator(mode="after")

@@ -22,6 +22,8 @@ Remat = Literal["none", "selective", "full", "offload"]
 Dtype = Literal["float32", "bfloat16"]
 Attention = Literal["auto", "splash", "cudnn", "tokamax", "flash", "blockwise", "reference"]
 
+MAX_BATCH_SIZE = 2**20
+
 
 class MeshOptions(Options):
     dp: int | None = option(
@@ -56,6 +58,7 @@ class ComputeOptions(Options):
         "The global batch: sequences (rows) per optimizer step, over all devices. Default: 8 (2 on a CPU), "
         "raised to a multiple of the mesh.",
         ge=1,
+        le=MAX_BATCH_SIZE,
     )
     micro_batch_size: int | Literal["auto"] = option(
         "auto",

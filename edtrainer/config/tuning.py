@@ -23,7 +23,7 @@ AddedTokens = Annotated[list[str] | None, BeforeValidator(_read_tokens)]
 
 
 class LoraOptions(Options):
-    rank: int | None = option(None, "Train LoRA adapters of this rank, and freeze the model.", ge=1)
+    rank: int | None = option(None, "Train LoRA adapters of this rank, and freeze the model.", ge=1, le=2**16)
     alpha: float | None = option(None, "An adapter is scaled by alpha / rank. Default: twice the rank.", gt=0)
     targets: list[str] | None = option(
         None, "The layers to adapt, by PEFT's names, such as q_proj. Default: all-linear.", min_length=1

@@ -22,6 +22,7 @@ from edtrainer.objectives.registry import find_objective, objective_name
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.optimizers.updates import OwnRates
 from edtrainer.planning.advice import close_call, nothing_fits
+from edtrainer.planning.batch_limits import check_batch_fits_host, check_batch_is_countable
 from edtrainer.planning.chips import GIB, Machine, known_chip
 from edtrainer.planning.detect import detect_machine
 from edtrainer.planning.kernels import check_kernels, choose_kernels
@@ -107,6 +108,7 @@ def place(
     machine = detect_machine(devices)
     training = options if isinstance(options, TrainOptions) else None
     work = workload(options, config, seq_len, machine, training.optimizer.name if training else None, tuning)
+    check_batch_fits_host(work.batch_size, seq_len, jax.process_count())
     given = Constraints(
         options.mesh.given(), options.micro_batch_size, training.remat if training else "auto"
     )
@@ -140,6 +142,7 @@ def workload(
     on_cpu = machine.chip.platform == "cpu"
     shards = meshes.batch_shards(default_mesh(machine, options.mesh.given()))
     batch_size = options.batch_size or -(-(2 if on_cpu else 8) // shards) * shards
+    check_batch_is_countable(batch_size, seq_len)
     dtype = options.dtype or ("float32" if on_cpu else "bfloat16")
     objective = find_objective(objective_name(getattr(options, "objective", "auto"), "lm"))
     work = Workload(

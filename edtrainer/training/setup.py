@@ -19,6 +19,7 @@ from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.objectives.registry import find_objective, objective_name, row_spec
 from edtrainer.optimizers.updates import OwnRates
+from edtrainer.planning.batch_limits import check_batch_is_filled
 from edtrainer.planning.placement import Placement, place
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
@@ -129,6 +130,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     data, eval_data = hosts.leader_first(lambda: prepare_training(preparing, tokenizer, seq_len, rows))
 
     with hosts.together():
+        check_batch_is_filled(placement.batch_size, data.rows, jax.device_count())
         if data.shape != "lm" and not past and (tokens := check_markers(options, source, tokenizer, tuning)):
             tuning = replace(tuning, tokens=tokens)
             placement = place(settled.options, source.architecture.config, seq_len, tuning, stored)

@@ -13,6 +13,7 @@ def inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(TrainProgram, "compile", lambda self: pytest.fail("it went on to compile"))
     write_config(tmp_path / "model")
+    write_config(tmp_path / "long", max_position_embeddings=2048)
     write_config(tmp_path / "narrow", vocab_size=200)
     write_config(tmp_path / "huge", hidden_size=2**15, intermediate_size=2**17, num_hidden_layers=100)
     write_rows(tmp_path / "text.jsonl", text_rows(20))
@@ -34,6 +35,11 @@ def inputs(tmp_path, monkeypatch):
         ("--data empty.jsonl", ["empty.jsonl"]),
         ("--data long.jsonl --chat-template plain", ["target", "--seq-len"]),
         ("--batch-size 3", ["batch_size 3", "multiple of 8"]),
+        ("--batch-size 1000000000000", ["--batch-size", "1048576"]),
+        ("--batch-size 100000", ["100,000", "nearly all padding", "--batch-size"]),
+        ("--batch-size 1048576 --model long --seq-len 2048", ["2,147,483,648 tokens", "--batch-size"]),
+        ("--lora.rank 1000000000", ["--lora.rank", "65536"]),
+        ("--mesh.dp 1000000000000", ["8 device"]),
         ("--mesh.tp 4", ["2 key-value heads", "--mesh.tp"]),
         ("--mesh.tp 3", ["8 device"]),
         ("--mesh.sp 8 --seq-len 20", ["seq_len 20"]),
