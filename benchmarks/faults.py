@@ -1,159 +1,214 @@
-"""Break a two-host run again and again, and check that it ends as an unbroken one does.
+"""Break runs again and again with seeded faults, and check that they end as unbroken ones do.
 
-    python benchmarks/faults.py --faults 30
+    python benchmarks/faults.py --faults 200
 
-Each launch resumes the same run, meets one seeded fault after it has taken a step, and must end in time, with
-no process left and its newest checkpoint kept. Every second fault strikes while a save is under way. A full
-disk is a real one: the checkpoints live on a small tmpfs, in a mount namespace of this script's own.
+There are three runs: on one host from a token store, on one from a stream, and on two hosts. Each launch
+resumes its run and meets some of the faults in fault_kinds.py. It must end in time, as its last fault
+requires, with no traceback, no process left and no checkpoint lost. A full disk is a real one: a small tmpfs,
+in a mount namespace of this script's own.
 """
 
 import argparse
+import collections
 import contextlib
-import json
+import itertools
 import os
 import random
-import signal
+import resource
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from edtrainer.engine.checkpoints import saved_steps
-from tests.helpers import records, text_rows, write_config, write_rows
-from tests.processes import hosts_running, steps_logged, wait_for
+from benchmarks.fault_kinds import FAULTS
+from benchmarks.fault_launch import Launch, Run
+from edtrainer.engine.checkpoints import read_progress
+from tests.helpers import records
+from tests.processes import edtrainer_process
 
-TIMEOUT_S = 12
-DEADLINE_S = 4 * TIMEOUT_S
-# What each fault may make the hosts' exit statuses. A killed worker is replaced, and the run goes on.
-FAULTS = {
-    "kill a trainer": lambda statuses: 0 not in statuses,
-    "kill a host": lambda statuses: 0 not in statuses,
-    "kill a worker": lambda statuses: set(statuses) == {75},
-    "SIGTERM": lambda statuses: set(statuses) == {75},
-    "stop a host": lambda statuses: sorted(statuses) == [-signal.SIGKILL, 1],
-    "fill the disk": lambda statuses: set(statuses) == {1},
+ANYWHERE = ["odd path", "no standard output", "killed worker", "frozen worker", "closed output"]
+ENDINGS = ["killed trainer", "SIGTERM", "SIGHUP", "full disk: run folder"]
+AT_REST = ["damaged shard", "garbled manifest", "damaged plan", "damaged checkpoint"]
+ALONE = [
+    *("damaged compiled program", "full disk: compile cache", "shard overwritten in use", "full disk: store"),
+    *("endless template", "SIGTERM in an endless template", "absurd batch size"),
+]
+# Each run's hosts and flags, its share of the faults, and the kinds that are dealt to it in turn.
+RUNS = {
+    "one host": (1, [], 0.64, ANYWHERE + ENDINGS + AT_REST + ALONE),
+    "stream": (
+        1,
+        ["--streaming"],
+        0.1,
+        ["stream replaced", "stream replaced in use", *ANYWHERE[2:4], "SIGHUP"],
+    ),
+    "two hosts": (2, ["--mesh.dp", 2], 0.26, [*ANYWHERE, *ENDINGS, *AT_REST, "killed host", "frozen host"]),
 }
-# More steps than any launch takes before its fault ends it.
-STEPS_AHEAD = 60
+# After these the other host waits for `hosts.timeout`, which is then too short to replace a worker in.
+SILENT = {"killed trainer", "killed host", "frozen host"}
+# The loader has built hundreds of these small batches ahead, and saving often would only take time.
+LATE = {"shard overwritten in use", "stream replaced in use"}
+STEPS = 10**6  # No launch gets there, however late its fault strikes.
 
 
-def strike(fault: str, victim: psutil.Process, hosts: list, out: Path) -> None:
-    workers = victim.children(recursive=True)
-    if fault == "fill the disk":
-        with contextlib.suppress(OSError), (out / "checkpoints" / "filler").open("wb", buffering=0) as filler:
-            while True:
-                filler.write(bytes(4096))
-    elif fault == "kill a worker":
-        workers[0].kill()
-        wait_for(lambda: set(victim.children()) - set(workers), *hosts)
-        # Beyond the batches that were already on their way.
-        goal = steps_logged(out) + 10
-        wait_for(lambda: steps_logged(out) > goal, *hosts)
-        victim.terminate()
-    else:
-        number = {"SIGTERM": signal.SIGTERM, "stop a host": signal.SIGSTOP}.get(fault, signal.SIGKILL)
-        for process in [victim, *(workers if "host" in fault else [])]:
-            process.send_signal(number)
+def fit_together(names: list[str], hosts: int) -> bool:
+    chosen = set(names)
+    return not (
+        len(chosen) < len(names)
+        or {"damaged compiled program", "full disk: compile cache"} <= chosen
+        or ("damaged checkpoint" in chosen and chosen & LATE)
+        or (hosts > 1 and chosen & SILENT and chosen & {"killed worker", "frozen worker"})
+    )
 
 
-def survive(
-    fault: str, during_save: bool, index: int, command: list, out: Path, seeded: random.Random
-) -> list:
-    """Launch, strike, and return what went wrong."""
-    newest = max(saved_steps(out / "checkpoints"), default=0)
-    goal = max(newest, steps_logged(out)) + seeded.randint(1, 6)
-    with hosts_running(command, command, timeout=TIMEOUT_S) as hosts:
-        wait_for(lambda: steps_logged(out) >= goal, *hosts)
-        family = [child for host in hosts for child in psutil.Process(host.pid).children(recursive=True)]
-        if during_save:
-            wait_for(lambda: any(out.glob("checkpoints/*tmp*")), *hosts)
-        newest = max(saved_steps(out / "checkpoints"), default=0)
-        strike(fault, psutil.Process(hosts[index].pid), hosts, out)
-        problems = []
-        for host in hosts:
-            if not (fault == "stop a host" and host is hosts[index]):
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    host.wait(DEADLINE_S)
-                problems += ["hang"] * (host.returncode is None)
-        logs = "".join(host.log.read_text() for host in hosts)
-    (out / "checkpoints" / "filler").unlink(missing_ok=True)
-    for process in psutil.wait_procs(family, timeout=5)[1]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                problems.append("orphan")
-                process.kill()
-    if max(saved_steps(out / "checkpoints"), default=0) < newest or "passed over" in logs:
-        problems.append("lost checkpoint")
-    if not FAULTS[fault](statuses := [host.returncode for host in hosts]):
-        problems.append(f"exit statuses {statuses}")
-    if problems:
-        print(logs[-4000:], file=sys.stderr)
-    return problems
+def deal(kinds: list[str], count: int, hosts: int, seeded: random.Random) -> list[list[str]]:
+    """Return each launch's faults. Those that a run trains through share a launch with one that ends it."""
+    rounds = (seeded.sample(kinds, len(kinds)) for _ in itertools.count())
+    names = list(itertools.islice(itertools.chain.from_iterable(rounds), count))
+    launches = [[name] for name in names if FAULTS[name].moment == "ending"]
+    for name in (name for name in names if FAULTS[name].moment in ("before", "during")):
+        if fitting := [launch for launch in launches if fit_together([*launch, name], hosts)]:
+            seeded.choice(fitting).append(name)
+        else:
+            launches.append([name])
+    launches += [[name] for name in names if FAULTS[name].moment == "refusal"]
+    return seeded.sample(launches, len(launches))
 
 
-def finish(command: list) -> None:
-    with hosts_running(command, command) as hosts:
-        if any(host.wait(600) for host in hosts):
-            sys.exit("".join(host.log.read_text() for host in hosts))
+def strike(name: str, target: Run | Launch, afterwards: contextlib.ExitStack) -> list | None:
+    if (steps := FAULTS[name].strike(target)) is None:
+        return None
+    flags = next(steps)
+    afterwards.callback(next, steps, None)
+    return flags
 
 
-def run(count: int, seed: int, folder: Path, can_fill: bool) -> int:
-    seeded, out, unbroken = random.Random(seed), folder / "broken", folder / "unbroken"
-    flags = "--init random --tokenizer bytes --batch-size 8 --checkpoint.every 8 --mesh.dp 2"
-    flags += " --optimizer.schedule constant"
-    command = ["train", *flags.split(), "--optimizer.warmup-steps", 0, "--cache-dir", folder / "cache"]
-    command += [
-        "--model",
-        write_config(folder / "model"),
-        "--data",
-        write_rows(folder / "rows.jsonl", text_rows(99)),
-    ]
-    finish([*command, "--out", out, "--steps", 1])
-    if can_fill:
-        (out / "checkpoints").rename(folder / "first")
-        (out / "checkpoints").mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", out / "checkpoints"], check=True)
-        subprocess.run(["cp", "-r", folder / "first" / "1", out / "checkpoints"], check=True)
+def refuse(run: Run, name: str) -> None:
+    before, stores = (run.newest, (run.out / "run.json").read_bytes()), set(run.stores.glob("*/lock"))
+    with contextlib.ExitStack() as afterwards:
+        with Launch(run, ["--steps", STEPS, *(strike(name, run, afterwards) or [])]) as launch:
+            if name.startswith("SIGTERM"):
+                launch.wait_until(lambda: set(run.stores.glob("*/lock")) - stores)
+                time.sleep(0.5)
+                launch.victim.terminate()
+            launch.wait_until(launch.has_ended, may_end=True)
+        check_ending(launch, name)
+    assert before == (run.newest, (run.out / "run.json").read_bytes()), "the run was changed"
 
-    kinds = [fault for fault in FAULTS if can_fill or fault != "fill the disk"]
-    steps = 0
-    failures = 0
-    try:
-        for number in range(count):
-            fault, index, started = kinds[number % len(kinds)], seeded.randrange(2), time.monotonic()
-            during_save = (number + number // len(kinds)) % 2 == 1
-            steps = max(steps, steps_logged(out) + STEPS_AHEAD)
-            launch = [*command, "--out", out, "--steps", steps]
-            problems = survive(fault, during_save, index, launch, out, seeded)
-            failures += len(problems)
-            what = f"{fault}{' during a save' * during_save}, host {index}, at step {steps_logged(out)}"
-            outcome, seconds = ", ".join(problems) or "survived", time.monotonic() - started
-            print(f"{number + 1:3} {what}: {outcome} ({seconds:.0f} s)", flush=True)
-        finish([*command, "--out", out, "--steps", steps, "--checkpoint.every", steps])
-    finally:
-        if can_fill:
-            subprocess.run(["umount", "--lazy", out / "checkpoints"], check=True)
-    finish([*command, "--out", unbroken, "--steps", steps, "--checkpoint.every", steps])
+
+def survive(run: Run, names: list[str], during_save: bool) -> None:
+    before, during, endings = (
+        [name for name in FAULTS if name in names and FAULTS[name].moment == moment]
+        for moment in ("before", "during", "ending")
+    )
+    [ending] = endings or ["SIGTERM"]
+    flags = ["--steps", STEPS, "--checkpoint.every", STEPS if ending in LATE else 12]
+    with contextlib.ExitStack() as afterwards:
+        for name in before:
+            strike(name, run, afterwards)
+        with Launch(run, flags, timeout=30 if ending in SILENT else 300) as launch:
+            launch.wait_for_steps(run.seeded.randint(1, 6))
+            if "damaged checkpoint" in names:
+                launch.wait_until(lambda: len(run.saved) > 1)
+            for name in before + during:
+                if name in during:
+                    strike(name, launch, afterwards)
+                launch.wait_until(lambda: FAULTS[name].says in launch.log)  # noqa: B023
+            if during_save:
+                step = run.logged
+                unfinished = lambda: [path.name.partition(".")[0] for path in run.checkpoints.glob("*tmp")]  # noqa: E731
+                launch.wait_until(lambda: any(int(name) >= step for name in unfinished()))
+            newest = run.newest
+            strike(ending, launch, afterwards)
+            launch.wait_until(launch.has_ended, may_end=True)
+        assert run.newest >= newest, "a checkpoint was lost"
+        assert "damaged checkpoint" in names or "passed over" not in launch.log, "a checkpoint was damaged"
+        assert not FAULTS[ending].saves or run.newest == run.logged, "the last steps were not saved"
+        check_ending(launch, ending)
+
+
+def check_ending(launch: Launch, name: str) -> None:
+    fault, statuses = FAULTS[name], launch.statuses
+    assert all(each == fault.status if fault.status else each for each in statuses), f"statuses {statuses}"
+    assert launch.output_is_closed or fault.says in launch.log, f"it did not say '{fault.says}'"
+    # A host whose peer vanishes inside a collective can only pass on JAX's error.
+    assert name in SILENT or "Traceback" not in launch.log, "a traceback"
+    assert name in SILENT or launch.log.count("error: ") <= len(statuses), "more than one error for a host"
+
+
+def ends_as_an_unbroken_run(run: Run) -> bool:
+    survive(run, [], during_save=False)
+    unbroken, step = run.home / "unbroken", run.newest
+    with Launch(run, ["--steps", step, "--checkpoint.every", step, "--out", unbroken]) as launch:
+        launch.wait_until(launch.has_ended, may_end=True, seconds=3600)
+    edtrainer_process("export", "--model", run.out, "--out", run.home / "export")
     ends = [
         [
-            json.dumps([(r["step"], r["batch_id"], r["loss"]) for r in records(each)]),
-            (each / "model/model.safetensors").read_bytes(),
+            [(record["step"], record["batch_id"], record["loss"]) for record in records(out)],
+            read_progress(out / "checkpoints" / str(step)),  # With checksums of the optimizer's state.
+            (model / "model.safetensors").read_bytes(),
         ]
-        for each in (out, unbroken)
+        for out, model in ((run.out, run.home / "export"), (unbroken, unbroken / "model"))
     ]
-    print(f"{count} faults, {failures} problems; same batches, losses and weights: {ends[0] == ends[1]}")
-    return int(failures > 0 or ends[0] != ends[1])
+    return ends[0] == ends[1]
+
+
+def torment(title: str, count: int, seed: int, folder: Path, can_fill: bool) -> tuple[list[str], int]:
+    """Return the faults that struck one run, and the number of its problems."""
+    hosts, flags, _, kinds = RUNS[title]
+    seeded, problems = random.Random(f"{title} {seed}"), 0
+    launches = deal([kind for kind in kinds if can_fill or "full disk" not in kind], count, hosts, seeded)
+    with Run(folder / title, hosts, flags, seeded, can_fill) as run:
+        with Launch(run, ["--steps", 2, "--checkpoint.every", 1]) as first:
+            first.wait_until(first.has_ended, may_end=True)
+        for names in launches:
+            started, outcome = time.monotonic(), "survived"
+            is_refusal = FAULTS[names[0]].moment == "refusal"
+            during_save = (
+                FAULTS[names[0]].moment == "ending" and names[0] not in LATE and seeded.random() < 0.5
+            )
+            try:
+                refuse(run, names[0]) if is_refusal else survive(run, names, during_save)
+            except AssertionError as problem:
+                problems, outcome = problems + 1, f"FAILED: {problem}\n{run.last_launch.log[-4000:]}"
+            what = " + ".join([*names[1:], names[0]]) + " during a save" * during_save
+            print(
+                f"{title}, step {run.logged}: {what}: {outcome} ({time.monotonic() - started:.0f} s)",
+                flush=True,
+            )
+        is_same = ends_as_an_unbroken_run(run)
+        print(
+            f"{title}: {len(launches)} launches, {run.newest} steps; same as unbroken, to the bit: {is_same}"
+        )
+    return [name for names in launches for name in names], problems + (not is_same)
+
+
+def benchmark(count: int, seed: int, folder: Path, can_fill: bool) -> int:
+    counts = {title: round(count * share) for title, (_, _, share, _) in RUNS.items()}
+    counts["one host"] += count - sum(counts.values())
+    titles = [title for title in RUNS if counts[title]]
+    with ThreadPoolExecutor() as threads:
+        results = list(
+            threads.map(lambda title: torment(title, counts[title], seed, folder, can_fill), titles)
+        )
+    struck = [collections.Counter(names) for names, _ in results]
+    print(f"\n{'':32}", *(f"{title:>10}" for title in titles))
+    for name in FAULTS:
+        print(f"{name:32}", *(f"{each[name]:10}" for each in struck))
+    problems = sum(number for _, number in results)
+    minutes = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) / 60
+    print(f"{sum(each.total() for each in struck)} faults, {problems} problems, {minutes:.1f} CPU-minutes")
+    return int(problems > 0)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--faults", type=int, default=30)
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -163,7 +218,7 @@ def main() -> int:
             os.execvp("unshare", [*unshare, sys.executable, *sys.argv, "--in-namespace"])
         print("No mount namespace can be made here, so no disk is filled.")
     with tempfile.TemporaryDirectory() as folder:
-        return run(arguments.faults, arguments.seed, Path(folder), arguments.in_namespace)
+        return benchmark(arguments.faults, arguments.seed, Path(folder), arguments.in_namespace)
 
 
 if __name__ == "__main__":
