@@ -18,7 +18,7 @@ from edtrainer.tracking.run import last_records
 from tests.helpers import text_rows, write_config, write_rows
 from tests.processes import command, one_device
 
-DEADLINE_S = 240  # For anything that is waited for. Only a hang takes so long, even on a busy machine.
+DEADLINE_S = 400  # For anything that is waited for. Only a hang takes so long, even on a busy machine.
 FLAGS = (
     "--init random --tokenizer bytes --batch-size 8 --optimizer.schedule constant --optimizer.warmup-steps 0"
 )
@@ -86,6 +86,7 @@ class Launch(contextlib.AbstractContextManager):
                     stdin=subprocess.DEVNULL,
                     stdout=theirs,
                     stderr=theirs,
+                    start_new_session=True,  # As on a host of its own.
                 )
             )
         os.close(theirs)

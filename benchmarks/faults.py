@@ -2,7 +2,7 @@
 
     python benchmarks/faults.py --faults 200
 
-There are three runs: on one host from a token store, on one from a stream, and on two hosts. Each launch
+Four runs go side by side: three on one host, of which one streams, and one on two hosts. Each launch
 resumes its run and meets some of the faults in fault_kinds.py. It must end in time, as its last fault
 requires, with no traceback, no process left and no checkpoint lost. A full disk is a real one: a small tmpfs,
 in a mount namespace of this script's own.
@@ -32,20 +32,20 @@ from tests.processes import edtrainer_process
 ANYWHERE = ["odd path", "no standard output", "killed worker", "frozen worker", "closed output"]
 ENDINGS = ["killed trainer", "SIGTERM", "SIGHUP", "full disk: run folder"]
 AT_REST = ["damaged shard", "garbled manifest", "damaged plan", "damaged checkpoint"]
-ALONE = [
-    *("damaged compiled program", "full disk: compile cache", "shard overwritten in use", "full disk: store"),
-    *("endless template", "SIGTERM in an endless template", "absurd batch size"),
+CACHES = [
+    "damaged compiled program",
+    "full disk: compile cache",
+    "full disk: store",
+    "shard overwritten in use",
 ]
+INPUTS = ["endless template", "SIGTERM in an endless template", "absurd batch size"]
+STREAMS = ["stream replaced", "stream replaced in use"]
 # Each run's hosts and flags, its share of the faults, and the kinds that are dealt to it in turn.
 RUNS = {
-    "one host": (1, [], 0.64, ANYWHERE + ENDINGS + AT_REST + ALONE),
-    "stream": (
-        1,
-        ["--streaming"],
-        0.1,
-        ["stream replaced", "stream replaced in use", *ANYWHERE[2:4], "SIGHUP"],
-    ),
-    "two hosts": (2, ["--mesh.dp", 2], 0.26, [*ANYWHERE, *ENDINGS, *AT_REST, "killed host", "frozen host"]),
+    "one host": (1, [], 0.39, ANYWHERE + ENDINGS + AT_REST),
+    "caches": (1, [], 0.24, [*CACHES, *INPUTS, "SIGTERM"]),
+    "stream": (1, ["--streaming"], 0.145, [*STREAMS, "killed worker", "frozen worker", "SIGHUP"]),
+    "two hosts": (2, ["--mesh.dp", 2], 0.225, [*ANYWHERE, *ENDINGS, *AT_REST, "killed host", "frozen host"]),
 }
 # After these the other host waits for `hosts.timeout`, which is then too short to replace a worker in.
 SILENT = {"killed trainer", "killed host", "frozen host"}
@@ -164,6 +164,7 @@ def torment(title: str, count: int, seed: int, folder: Path, can_fill: bool) -> 
     with Run(folder / title, hosts, flags, seeded, can_fill) as run:
         with Launch(run, ["--steps", 2, "--checkpoint.every", 1]) as first:
             first.wait_until(first.has_ended, may_end=True)
+        assert not any(first.statuses), first.log
         for names in launches:
             started, outcome = time.monotonic(), "survived"
             is_refusal = FAULTS[names[0]].moment == "refusal"
@@ -172,8 +173,8 @@ def torment(title: str, count: int, seed: int, folder: Path, can_fill: bool) -> 
             )
             try:
                 refuse(run, names[0]) if is_refusal else survive(run, names, during_save)
-            except AssertionError as problem:
-                problems, outcome = problems + 1, f"FAILED: {problem}\n{run.last_launch.log[-4000:]}"
+            except Exception as problem:
+                problems, outcome = problems + 1, f"FAILED: {problem!r}\n{run.last_launch.log[-4000:]}"
             what = " + ".join([*names[1:], names[0]]) + " during a save" * during_save
             print(
                 f"{title}, step {run.logged}: {what}: {outcome} ({time.monotonic() - started:.0f} s)",

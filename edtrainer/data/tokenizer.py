@@ -194,7 +194,7 @@ def _describe(name: str, folder: Path, content: dict[str, bytes], cache: Path) -
         versions, read_model_config(folder).get("model_type"), list(content), *content.values()
     )
     path = str(cache / "tokenizers" / f"{key}.json")
-    if descriptions := checksums.read_record(path, list | dict):
+    if descriptions := checksums.read_record(path, dict):
         return descriptions
     program = Path(__file__).with_name("auto_tokenizer.py")
     done = subprocess.run(
