@@ -1,13 +1,14 @@
 """What the decoder needs to know about a model, whichever family it is from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from edtrainer.models.layers.absent import NoMlp
 from edtrainer.models.layers.attention import Attention
 from edtrainer.models.layers.experts import Experts
-from edtrainer.models.layers.interface import Layer, TokenMixer
+from edtrainer.models.layers.interface import FeedForward, Layer, TokenMixer, stable_repr
+from edtrainer.models.layers.layer_inputs import LayerInputs
 from edtrainer.models.layers.mlp import Mlp
 
 
@@ -45,19 +46,34 @@ class DecoderConfig:
     experts: Experts | None = None
     # Whether the config asks for dropout, which is never applied.
     unused_dropout: bool = False
-    # A pattern too, in which None is the layer's attention. Search journals store a hash of the repr.
-    mixers: tuple[TokenMixer | None, ...] = field(default=(None,), repr=False)
+    # A pattern too, in which None is the layer's attention.
+    mixers: tuple[TokenMixer | None, ...] = (None,)
     # The layers that have neither an MLP nor experts.
-    mixer_only: tuple[int, ...] = field(default=(), repr=False)
+    mixer_only: tuple[int, ...] = ()
+    # A pattern, for the layers that have a dense MLP.
+    mlps: tuple[Mlp, ...] = (Mlp(),)
+    # Norms on each block's input.
+    input_norms: bool = True
+    # They multiply each block's output, and the logits.
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    # Each layer ends by multiplying the residual stream by a stored number, which does not train.
+    layer_scales: bool = False
+    layer_inputs: LayerInputs | None = None
+
+    def __repr__(self) -> str:
+        return stable_repr(self, always=25)
 
     @cached_property
     def blocks(self) -> tuple[Layer, ...]:
         """Each layer's token mixer, and its MLP or experts."""
-        mlps = dict.fromkeys(self.mixer_only, NoMlp())
+        mlps: dict[int, FeedForward] = dict.fromkeys(self.mixer_only, NoMlp())
+        if self.experts:
+            mlps |= dict.fromkeys(self.experts.layers, self.experts)
         return tuple(
             Layer(
                 self.mixers[layer % len(self.mixers)] or self.attention_of(layer),
-                self.experts if self.experts and layer in self.experts.layers else mlps.get(layer, Mlp()),
+                mlps.get(layer, self.mlps[layer % len(self.mlps)]),
             )
             for layer in range(self.layers)
         )

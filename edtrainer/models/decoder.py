@@ -18,14 +18,14 @@ from edtrainer.kernels.softcap import capped
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.layers.interface import Layer, PerToken, TokenMixer
 from edtrainer.models.layers.linear import Hidden, Scope
-from edtrainer.models.layers.norms import norm, post_norm
+from edtrainer.models.layers.norms import norm, post_norm, pre_norm, scaled
 from edtrainer.models.scan import LayerScan, index_in
 from edtrainer.models.tuning.tuning import Tuning, assemble, in_layer, stands_for, with_token_rows
 from edtrainer.models.weights import Params, Weight, describe_weights
 from edtrainer.sharding.mesh import platform_of
 from edtrainer.sharding.rules import constrain
 
-# Runs a token mixer, on packed rows or over a cache:
+# Runs a token mixer over a cache, or on packed rows, where the cache is what layers lend to later ones:
 # (mixer, scope, x, what the mixer prepared, cache) -> (output, cache)
 Mix = Callable[[TokenMixer, Scope, Hidden, Any, Any], tuple[Hidden, Any]]
 
@@ -63,11 +63,14 @@ class Decoder:
         self, params: Params, tokens: PerToken, segments: PerToken, positions: PerToken
     ) -> tuple[Hidden, dict[str, WeightedSum]]:
         """Return the final hidden states, and for an MoE the balancing loss and each layer's load."""
+        config, lent = self.config, Params()
+        for layer in config.blocks:
+            lent |= layer.mixer.lent(config, len(tokens), tokens.shape[1], self.dtype)
 
-        def mix(mixer: TokenMixer, scope: Scope, x: Hidden, prepared: Any, _: None) -> tuple[Hidden, None]:
-            return mixer.forward(scope, x, prepared, segments), None
+        def mix(mixer: TokenMixer, scope: Scope, x: Hidden, prepared: Any, lent: Params) -> tuple:
+            return mixer.forward_sharing(scope, x, prepared, segments, lent)
 
-        hidden, _, use = self.run(params, tokens, positions, mix, None, segments > 0)
+        hidden, _, use = self.run(params, tokens, positions, mix, lent, segments > 0, decoding=False)
         if self.config.experts is None or use is None:
             return hidden, {}
         return hidden, self.config.experts.metrics(use, jnp.count_nonzero(segments, axis=1))
@@ -80,11 +83,12 @@ class Decoder:
         mix: Mix,
         cache: Any,
         real: Bool[Array, "batch seq"],
+        decoding: bool = True,
     ) -> tuple[Hidden, Any, Float[Array, "layers 2 batch experts"] | None]:
         """Return the final hidden states, the cache, and how the `real` tokens used each layer's experts."""
         config, experts = self.config, self.config.experts
         positions = constrain(positions, self.mesh, "batch", "seq")
-        layers = config.training_blocks if cache is None else config.blocks
+        layers = config.blocks if decoding else config.training_blocks
         mixers = dict.fromkeys(layer.mixer for layer in layers)
         prepared = {mixer: mixer.prepare(positions) for mixer in mixers}
 
@@ -93,13 +97,19 @@ class Decoder:
             x = checkpoint_name(x, "layer_input")
 
             if not mixer.is_absent:
-                out, cache = mix(mixer, scope, norm(scope, x, "attention_norm"), prepared[mixer], cache)
+                out, cache = mix(mixer, scope, pre_norm(scope, x, "attention_norm"), prepared[mixer], cache)
                 x = checkpoint_name(x + post_norm(scope, out, "attention_output"), "after_attention")
             if mlp.is_absent:
                 return scope.residual(x), cache, use
 
-            out, used = mlp.forward(scope, norm(scope, x, "mlp_norm"), real)
+            out, used = mlp.forward(
+                scope, x if mlp.normalises_input else pre_norm(scope, x, "mlp_norm"), real
+            )
             x = scope.residual(x + post_norm(scope, out, "mlp_output"))
+            if config.layer_inputs:
+                x += config.layer_inputs.forward(scope, x, tokens, embedded, outer)
+            if config.layer_scales:
+                x = scaled(x, lax.stop_gradient(scope.weight("layer_scale", "float32")))
 
             if experts and used is not None:
                 use = lax.dynamic_update_index_in_dim(use, used, index_in(experts.layers, number), 0)
@@ -108,11 +118,14 @@ class Decoder:
         outer = self._scope(params, jnp.int32(0))
         use = jnp.zeros((len(experts.layers), 2, len(tokens), experts.count)) if experts else None
         x = outer.residual(self._embed(params, tokens, positions))
+        embedded = x.astype(jnp.float32)  # Every layer may add to its gradient.
         scan = self.scan or LayerScan(
-            layers, self.frozen, self.trained, self.remat, platform_of(self.mesh), cache is not None
+            layers, self.frozen, self.trained, self.remat, platform_of(self.mesh), decoding
         )
         x, cache, use = scan(layer, params, (x, cache, use))
-        return norm(outer, x, "final_norm"), cache, use
+        x = norm(outer, x, "final_norm")
+        # Scaled here, the logits need nothing of the cross-entropy's kernel.
+        return x if config.logit_scale == 1 else scaled(x, config.logit_scale), cache, use
 
     def head(self, params: Params) -> Float[Array, "vocab hidden"]:
         name = self._head_name

@@ -63,7 +63,7 @@ def advance(
     stacks = _describe(config, *sizes)
 
     def mix(mixer: TokenMixer, scope: Scope, x: Hidden, prepared: Any, cache: Cache) -> tuple[Hidden, Cache]:
-        own = {name: cache[name] for name in mixer.cache(config, *sizes)}
+        own = {name: cache[name] for name in (*mixer.cache(config, *sizes), *mixer.borrowed)}
         index = index_in(stacks[next(iter(own))].layers, scope.layer) if own else scope.layer
         out, own = mixer.step(scope, x, prepared, own, Cursor(index, slot, positions))
         return out, cache | own

@@ -42,6 +42,12 @@ class Settings:
             self.invalid(name, "a positive whole number")
         return value
 
+    def whole(self, name: str, default: Any = REQUIRED) -> int:
+        value = self.get(name, default)
+        if type(value) is not int or value < 0:
+            self.invalid(name, "a whole number")
+        return value
+
     def number(self, name: str, default: Any = REQUIRED) -> float:
         value = self.get(name, default)
         # Within a group, null asks for the default. At the top, transformers would not know what to do.

@@ -34,7 +34,7 @@ def _describe_weights(config: DecoderConfig) -> dict[str, Weight]:
     if config.learned_positions:
         weights["positions"] = Weight.of("embedding", (config.max_length, None), hidden)
     # The mixer's norms are stored under attention's name, whichever mixer a layer has.
-    ends = ("norm", "output_norm") if config.output_norms else ("norm",)
+    ends = ["norm"] * config.input_norms + ["output_norm"] * config.output_norms
     norms = {
         at: with_biases({f"{block}_{end}": norm for block in layer.present for end in ends})
         for at, layer in layers.items()
@@ -45,7 +45,12 @@ def _describe_weights(config: DecoderConfig) -> dict[str, Weight]:
     mlps = stack({at: with_biases(layers[at].mlp.weights(config)) for at in dense_first})
     if taken := weights.keys() & mlps.keys():
         raise ValueError(f"The token mixer and the MLP both have {min(taken)}. Rename the mixer's weight.")
-    return weights | mlps | ({} if config.tied_head else {"head": table})
+    weights |= mlps
+    if inputs := config.layer_inputs:
+        weights |= stack(dict.fromkeys(layers, inputs.weights(config))) | inputs.shared_weights()
+    if config.layer_scales:
+        weights |= stack({at: {"layer_scale": Weight.of("norm", (1, None))} for at in layers})
+    return weights | ({} if config.tied_head else {"head": table})
 
 
 def abstract(weights: Mapping[str, Weight], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:

@@ -119,9 +119,10 @@ def _working_set(work: Workload, sizes: Mapping[str, int], chip: Chip, tokens: i
 
 
 def _layer_weights(work: Workload, sizes: Mapping[str, int], kind: Layer) -> int:
-    """Values in one layer's matrices, as a chip uses them."""
+    """Values in one layer's matrices and per-layer embeddings, as a chip uses them."""
     layer = work.kinds[kind][0]
-    matrices = [w for w in work.weights.values() if w.role == "matrix" and layer in w.layers]
+    matrices = [w for w in work.weights.values() if w.role == "matrix" or "vocab" in w.axes]
+    matrices = [weight for weight in matrices if layer in weight.layers]
     return sum(_used(weight, sizes) // len(weight.layers) for weight in matrices)
 
 

@@ -110,7 +110,7 @@ class Workload:
     def _met(self, weights: Mapping[str, Weight], layers: range) -> int:
         total, experts = 0, self.experts
         for weight in weights.values():
-            if weight.layers and weight.role not in ("norm", "bias"):
+            if weight.layers and weight.role not in ("norm", "bias") and "vocab" not in weight.axes:
                 size = weight.size // len(weight.layers) * sum(layer in layers for layer in weight.layers)
                 total += (
                     size // experts.count * experts.active if experts and "experts" in weight.axes else size

@@ -52,6 +52,24 @@ FAMILIES = {
         "original_max_position_embeddings": 144,
         "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 3.0], "long_factor": [2.0, 4.0, 8.0]},
     },
+    "smollm3": {
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "mlp_bias": True,
+    },
+    "olmo3": {
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "sliding_window": 5,
+        "rope_scaling": {"rope_type": "yarn", "factor": 12.0, "attention_factor": 1.2} | SHORT,
+    },
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.3,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 1.7,
+        "attention_bias": True,
+    },
     "mixtral": {"num_local_experts": 4, "sliding_window": 9, "router_aux_loss_coef": 0.5},
     "qwen3_moe": {
         "num_experts": 6,
@@ -170,6 +188,41 @@ HYBRIDS = {
 FAMILIES |= {name: SHARED | {"model_type": name} | settings for name, settings in HYBRIDS.items()}
 FAMILIES |= multimodal("qwen3_5", DELTA, vision_config=QWEN_TOWER, tie_word_embeddings=True)
 FAMILIES |= multimodal("qwen3_5_moe", DELTA_MOE, vision_config=QWEN_TOWER)
+
+MINISTRAL3 = {"model_type": "ministral3", "head_dim": 10, "tie_word_embeddings": True}
+MINISTRAL3["rope_parameters"] = {"rope_type": "yarn", "rope_theta": 80.0, "factor": 12.0} | SHORT
+MINISTRAL3["rope_parameters"] |= {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3}
+FAMILIES["ministral3"] = SHARED | MINISTRAL3 | {"sliding_window": 30}
+FAMILIES |= multimodal(
+    "mistral3",
+    MINISTRAL3 | {"tie_word_embeddings": False},
+    vision_config=TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8, "patch_size": 4},
+    tie_word_embeddings=False,
+)
+
+# Between them, Gemma 4's three have per-layer embeddings, KV sharing, wide MLPs, experts and keys as values.
+GEMMA4 = {"head_dim": 10, "global_head_dim": 16, "sliding_window": 6, "pad_token_id": 0}
+GEMMA4 |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_key_value_heads": 6, "num_global_key_value_heads": 2}
+FAMILIES |= multimodal(
+    "gemma4",
+    GEMMA4
+    | {"num_hidden_layers": 6, "layer_types": 2 * GEMMA4["layer_types"], "num_kv_shared_layers": 3}
+    | {"hidden_size_per_layer_input": 14, "vocab_size_per_layer_input": 266, "use_double_wide_mlp": True}
+    | {"final_logit_softcapping": 3.0},
+    vision_config=TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    audio_config={"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 8}
+    | {"subsampling_conv_channels": [4, 4]},
+)
+FAMILIES["gemma4_text"] = SHARED | GEMMA4 | KEYS_AS_VALUES | {"model_type": "gemma4_text"}
+FAMILIES["gemma4_text"] |= {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+FAMILIES["gemma4_text"] |= {"moe_intermediate_size": 10, "hidden_size_per_layer_input": 0}
+FAMILIES |= multimodal(
+    "gemma4_unified",
+    GEMMA4 | KEYS_AS_VALUES | {"attention_bias": True},
+    vision_config={"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
+    audio_config={"audio_embed_dim": 8},
+)
 
 # The mesh axes that a type refuses by name.
 REFUSED_AXES: dict[str, set[str]] = {}

@@ -12,15 +12,19 @@ from edtrainer.models.config import DecoderConfig
 from edtrainer.models.families import (
     deepseek,
     gemma,
+    gemma4,
     gpt2,
     gpt_oss,
+    granite,
     lfm2,
     llama,
     mistral,
     nemotron,
+    olmo,
     phi,
     qwen,
     qwen_hybrid,
+    smollm,
 )
 from edtrainer.models.families.family import Family
 from edtrainer.models.families.unread import check_quantization, check_unread
@@ -33,15 +37,22 @@ FAMILIES = {
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
     "gemma3_text": gemma.GEMMA3_TEXT,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
+    "gemma4_unified": gemma4.GEMMA4_UNIFIED,
     "glm4_moe": deepseek.GLM4_MOE,
     "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
     "gpt2": gpt2.GPT2,
     "gpt_oss": gpt_oss.GPT_OSS,
+    "granite": granite.GRANITE,
     "lfm2": lfm2.LFM2,
     "llama": llama.LLAMA,
+    "ministral3": mistral.MINISTRAL3,
     "mistral": mistral.MISTRAL,
+    "mistral3": mistral.MISTRAL3,
     "mixtral": mistral.MIXTRAL,
     "nemotron_h": nemotron.NEMOTRON_H,
+    "olmo3": olmo.OLMO3,
     "phi3": phi.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
@@ -53,6 +64,7 @@ FAMILIES = {
     "qwen3_next": qwen_hybrid.QWEN3_NEXT,
     "qwen3_vl": qwen.QWEN3_VL,
     "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
+    "smollm3": smollm.SMOLLM3,
 }
 
 

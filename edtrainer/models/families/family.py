@@ -75,6 +75,16 @@ def drop_mrope(settings: Settings) -> None:
         settings.values = {**settings.values, group: kept}
 
 
+def read_rope_of(kind: str, settings: Settings, head_size: int, max_length: int, base: float) -> Rope:
+    """Read the RoPE of one type of layer. transformers 4's `rope_scaling` is for full attention alone."""
+    by_kind = settings.group("rope_parameters")
+    if set(by_kind.values) - {FULL, SLIDING}:
+        settings.invalid("rope_parameters", f"an object with {FULL} and {SLIDING}")
+    scaling = settings.get("rope_scaling") if kind == FULL else None
+    own = {"rope_parameters": by_kind.get(kind), "rope_theta": base, "rope_scaling": scaling}
+    return read_rope(Settings(own, settings.place), head_size, max_length)
+
+
 def windowed(config: DecoderConfig, window: int | None) -> tuple[Attention, ...]:
     return (Attention(config.attention[0].rope, window),)
 

@@ -7,7 +7,7 @@ from edtrainer.models.config import Attention, DecoderConfig
 from edtrainer.models.families import family, llama
 from edtrainer.models.families.family import FULL, SLIDING, Family
 from edtrainer.models.families.multimodal import wrapping
-from edtrainer.models.rope import Rope, read_rope
+from edtrainer.models.rope import Rope
 from edtrainer.models.settings import Settings
 
 MODULES = llama.MODULES | family.in_layers(
@@ -37,8 +37,9 @@ def read_gemma2(settings: Settings) -> DecoderConfig:
 
 def read_gemma3(settings: Settings) -> DecoderConfig:
     settings.assume(**_DEFAULTS, max_position_embeddings=131_072)
-    config = family.read_sizes(settings, "hidden_activation", partial(_read_rope_of, FULL))
-    local = _read_rope_of(SLIDING, settings, config.head_size, config.max_length)
+    base, local_base = settings.number("rope_theta", 1e6), settings.number("rope_local_base_freq", 1e4)
+    config = family.read_sizes(settings, "hidden_activation", partial(family.read_rope_of, FULL, base=base))
+    local = family.read_rope_of(SLIDING, settings, config.head_size, config.max_length, local_base)
     config = _read_shared(settings, config, local, settings.count("sliding_window_pattern", 6))
     return replace(config, head_norms=True)
 
@@ -63,19 +64,6 @@ def _read_shared(settings: Settings, config: DecoderConfig, local: Rope | None, 
         query_scale=settings.number("query_pre_attn_scalar", 256) ** -0.5,
         logit_softcap=settings.number_or_none("final_logit_softcapping"),
     )
-
-
-def _read_rope_of(kind: str, settings: Settings, head_size: int, max_length: int) -> Rope:
-    by_kind = settings.group("rope_parameters")
-    if set(by_kind.values) - {FULL, SLIDING}:
-        settings.invalid("rope_parameters", f"an object with {FULL} and {SLIDING}")
-    own = {"rope_parameters": by_kind.get(kind), "rope_theta": settings.number("rope_local_base_freq", 1e4)}
-    if kind == FULL:
-        own |= {
-            "rope_theta": settings.number("rope_theta", 1e6),
-            "rope_scaling": settings.get("rope_scaling"),
-        }
-    return read_rope(Settings(own, settings.place), head_size, max_length)
 
 
 GEMMA2 = Family("Gemma2ForCausalLM", read_gemma2, MODULES)

@@ -8,16 +8,19 @@ from dataclasses import dataclass, replace
 class Tensor:
     """A tensor by its whole name, where a weight is not simply a module's `.weight` or `.bias`.
 
-    With no `{}` for the expert, it holds all of a layer's experts on its first axis.
+    With no `{}` for the expert, it holds all of a layer's experts on its first axis. With none for the
+    layer, each layer is one of its parts.
     """
 
     name: str
-    # Our weight is this one of so many equal parts of its outputs, which are stretches or are interleaved.
+    # Our weight is this one of so many equal parts, which are stretches or are interleaved.
     part: int = 0
     parts: int = 1
     interleaved: bool = False
     # Whether it holds matrices as (inputs, outputs).
     transposed: bool = False
+    # The axis of our weight along which the parts lie.
+    axis: int = 0
 
 
 # Each name has `{}` for the layer, and then for the expert.

@@ -64,7 +64,11 @@ class Naming:
             tensor = Tensor(f"{tensor}.{'bias' if is_bias else 'weight'}", transposed=transposed)
         elif is_bias:
             tensor = replace(tensor, name=f"{tensor.name}_bias", transposed=False)
-        numbers = (weight.layers[index[0]], *index[1:]) if weight and index else ()
+        if not (weight and index):
+            return tensor, ()
+        if "{}" not in tensor.name:
+            return replace(tensor, part=index[0], parts=len(weight.layers)), ()
+        numbers = weight.layers[index[0]], *index[1:]
         return replace(tensor, name=tensor.name.format(*numbers)), index[tensor.name.count("{}") :]
 
     def is_exact(self, tensor_name: str) -> bool:
@@ -73,7 +77,9 @@ class Naming:
     def shape(self, tensor_name: str) -> tuple[int, ...]:
         name, index = self.sources[tensor_name][0]
         (tensor, expert), whole = self.find(name, index), self.architecture.weights[name].shape
-        shape = [size * (1 if axis else tensor.parts) for axis, size in enumerate(whole[len(index) :])]
+        shape = [
+            size * (tensor.parts if at == tensor.axis else 1) for at, size in enumerate(whole[len(index) :])
+        ]
         return (*whole[len(index) - len(expert) : len(index)], *(shape[::-1] if tensor.transposed else shape))
 
     def read(self, files: Files, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
@@ -94,9 +100,8 @@ class Naming:
             if not expert and tensor.parts == 1:
                 return values.T if tensor.transposed else values
             whole = np.empty(self.shape(tensor_name), values.dtype) if whole is None else whole
-            outputs = self._spans(tensor, name, ())[0]
             target = whole[expert].T if tensor.transposed else whole[expert]
-            target[outputs.start : outputs.stop : outputs.step] = values
+            target[tuple(slice(s.start, s.stop, s.step) for s in self._spans(tensor, name, ()))] = values
         assert whole is not None
         return whole
 
@@ -105,9 +110,7 @@ class Naming:
         weight = self.architecture.weights[name]
         spans = [range(size) for size in weight.shape[weight.stacked :]]
         if tensor.parts > 1:
-            size, stored = len(spans[0]), range(len(spans[0]) * tensor.parts)
-            is_strided = tensor.interleaved
-            spans[0] = (
-                stored[tensor.part :: tensor.parts] if is_strided else stored[tensor.part * size :][:size]
-            )
+            size = len(spans[tensor.axis])
+            start, step = (tensor.part, tensor.parts) if tensor.interleaved else (tensor.part * size, 1)
+            spans[tensor.axis] = range(start, size * tensor.parts, step)[:size]
         return [span[part[axis]] if axis < len(part) else span for axis, span in enumerate(spans)]

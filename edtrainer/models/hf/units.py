@@ -46,7 +46,7 @@ def find_targets(architecture: Architecture, asked: Iterable[str]) -> tuple[str,
         if not matches:
             raise UserError(
                 f"lora.targets: this model has no layer {target!r} that can have an adapter. "
-                f"Choose from: {', '.join(paths.values())}, {ALL_LINEAR}."
+                f"Choose from: {', '.join(dict.fromkeys(paths.values()))}, {ALL_LINEAR}."
             )
         found |= matches
     return tuple(name for name in paths if name in found)
@@ -69,7 +69,8 @@ def peft_targets(architecture: Architecture, targets: Iterable[str]) -> list[str
     modules, paths = architecture.family.modules, adaptable(architecture)
     if not str(modules["embedding"]).startswith(INSIDE):
         return target_names(architecture, targets)
-    return rf"{re.escape(INSIDE)}layers\.\d+\.({'|'.join(re.escape(paths[name]) for name in targets)})"
+    choices = "|".join(dict.fromkeys(re.escape(paths[name]) for name in targets))
+    return rf"{re.escape(INSIDE)}layers\.\d+\.({choices})"
 
 
 def _ends_with(path: str, end: str) -> bool:

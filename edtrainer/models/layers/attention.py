@@ -15,7 +15,7 @@ from edtrainer.kernels.attention import attend
 from edtrainer.models.layers.cached_attention import Heads, attend_cached, describe_cache
 from edtrainer.models.layers.interface import Cursor, PerToken, TokenMixer, stable_repr
 from edtrainer.models.layers.linear import Hidden, Scope
-from edtrainer.models.layers.norms import normalise
+from edtrainer.models.layers.norms import normalise, unit_rms
 from edtrainer.models.layers.weight import Params, Weight
 from edtrainer.models.rope import Rope, rotate
 from edtrainer.sharding.mesh import platform_of
@@ -122,9 +122,7 @@ class Attention(TokenMixer):
         query, gate = self.queries(scope, query, prepared)
         value = checkpoint_name(value.reshape(*x.shape[:2], -1, head_size), "value")
         if self.value_norm:
-            wide = value.astype(jnp.float32)
-            wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + config.norm_eps)
-            value = wide.astype(value.dtype)
+            value = unit_rms(value, config.norm_eps).astype(value.dtype)
         return (query, self._rotated(scope, key, "key", prepared), value), gate
 
     def queries(self, scope: Scope, flat: Array, prepared: Prepared) -> tuple[Heads, Heads | None]:

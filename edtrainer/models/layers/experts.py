@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -63,8 +63,8 @@ class Experts(FeedForward):
     # The size that tokens are projected down to for the routed experts.
     latent: int | None = None
 
-    widening = ("experts_gate", "experts_up", "shared_gate", "shared_up")
-    narrowing = ("experts_down", "shared_down")
+    widening: ClassVar[tuple[str, ...]] = ("experts_gate", "experts_up", "shared_gate", "shared_up")
+    narrowing: ClassVar[tuple[str, ...]] = ("experts_down", "shared_down")
 
     def __repr__(self) -> str:
         return stable_repr(self, always=6)

@@ -70,6 +70,21 @@ class TokenMixer(Block):
     def forward(self, scope: Scope, x: Hidden, prepared: Any, segments: PerToken) -> Hidden:
         """Mix packed rows. A token may see only itself and the earlier tokens of its own segment."""
 
+    def lent(self, config: "DecoderConfig", batch: int, seq: int, dtype: str) -> Params:
+        """Return zeros in the form of what it hands on to later layers, on packed rows."""
+        return {}
+
+    def forward_sharing(
+        self, scope: Scope, x: Hidden, prepared: Any, segments: PerToken, lent: Params
+    ) -> tuple[Hidden, Params]:
+        """Run `forward`, for a mixer that also reads or writes what layers hand on."""
+        return self.forward(scope, x, prepared, segments), lent
+
+    @property
+    def borrowed(self) -> tuple[str, ...]:
+        """Name the stacks of other layers' caches that `step` is given too."""
+        return ()
+
     @abstractmethod
     def cache(
         self, config: "DecoderConfig", batch: int, slots: int, dtype: str, platform: str
@@ -101,6 +116,8 @@ class FeedForward(Block):
     # Its matrices before the activation, and after it.
     widening: ClassVar[tuple[str, ...]]
     narrowing: ClassVar[tuple[str, ...]]
+    # Whether it is given the residual stream itself, and applies `mlp_norm`.
+    normalises_input: ClassVar[bool] = False
 
     @abstractmethod
     def forward(

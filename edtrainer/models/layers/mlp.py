@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -30,31 +30,44 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class Mlp(FeedForward):
-    widening = ("gate", "up", "gate_up")
-    narrowing = ("down",)
+    widening: ClassVar[tuple[str, ...]] = ("gate", "up", "gate_up")
+    narrowing: ClassVar[tuple[str, ...]] = ("down",)
+    # Begins its weights' names, and multiplies `config.mlp_width`.
+    prefix: ClassVar[str] = ""
+    factor: ClassVar[int] = 1
 
     def weights(self, config: "DecoderConfig") -> dict[str, Weight]:
-        hidden, size = (config.width, "hidden"), config.mlp_width
+        hidden, size = (config.width, "hidden"), self.factor * config.mlp_width
         forms = {"gated": {"gate": size, "up": size}, "fused": {"gate_up": 2 * size}, "plain": {"up": size}}
         weights = {
             name: Weight.of("matrix", (outputs, "mlp"), hidden) for name, outputs in forms[config.mlp].items()
         }
-        return weights | {"down": Weight.of("matrix", hidden, (size, "mlp"))}
+        weights["down"] = Weight.of("matrix", hidden, (size, "mlp"))
+        return {self.prefix + name: weight for name, weight in weights.items()}
 
     def forward(self, scope: Scope, x: Hidden, real: Array) -> tuple[Hidden, None]:
+        def linear(x: Array, name: str) -> Array:
+            return scope.linear(x, self.prefix + name)
+
         activation = ACTIVATIONS[scope.config.activation]
         if scope.config.mlp == "plain":
-            return scope.linear(activation(checkpoint_name(scope.linear(x, "up"), "up")), "down"), None
+            return linear(activation(checkpoint_name(linear(x, "up"), "up")), "down"), None
         if scope.config.mlp == "fused":
-            gate, up = jnp.split(scope.linear(x, "gate_up"), 2, axis=-1)
+            gate, up = jnp.split(linear(x, "gate_up"), 2, axis=-1)
         else:
-            gate, up = scope.linear(x, "gate"), scope.linear(x, "up")
-        return scope.linear(
-            activation(checkpoint_name(gate, "gate")) * checkpoint_name(up, "up"), "down"
-        ), None
+            gate, up = linear(x, "gate"), linear(x, "up")
+        return linear(activation(checkpoint_name(gate, "gate")) * checkpoint_name(up, "up"), "down"), None
 
     def tensor_parallel_sizes(self, config: "DecoderConfig") -> dict[str, int]:
         return {"MLP units": config.mlp_width}
 
     def kept(self, config: "DecoderConfig", ep: int) -> int:
-        return config.mlp_width * (1 if config.mlp == "plain" else 2)
+        return self.factor * config.mlp_width * (1 if config.mlp == "plain" else 2)
+
+
+@dataclass(frozen=True)
+class WideMlp(Mlp):
+    """Twice as wide as the other layers', so its weights have stacks of their own."""
+
+    prefix, factor = "wide_", 2
+    widening, narrowing = ("wide_gate", "wide_up"), ("wide_down",)

@@ -7,12 +7,23 @@ from jax.ad_checkpoint import checkpoint_name
 from edtrainer.models.layers.linear import Hidden, Scope
 
 
+def unit_rms(x: Array, eps: float) -> Array:
+    """Scale the last axis to a root mean square of 1, in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
+
+
+def scaled(x: Array, scale: float | Array) -> Array:
+    """Multiply in float32, so that the scale is not rounded to bfloat16."""
+    return (x.astype(jnp.float32) * scale).astype(x.dtype)
+
+
 def normalise(scope: Scope, x: Array, name: str) -> Array:
     """Normalise the last axis in float32, with the scale `name`."""
     wide, kind = x.astype(jnp.float32), scope.config.norm
     if kind == "layer":
         wide -= wide.mean(-1, keepdims=True)
-    wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + scope.config.norm_eps)
+    wide = unit_rms(wide, scope.config.norm_eps)
     scale = scope.weight(name, "float32")
     wide *= 1 + scale if kind == "rms_plus_one" else scale
     return (wide + scope.weight(f"{name}_bias", "float32") if kind == "layer" else wide).astype(x.dtype)
@@ -23,7 +34,14 @@ def norm(scope: Scope, x: Hidden, name: str) -> Hidden:
     return scope.residual(normalise(scope, x, name))
 
 
+def pre_norm(scope: Scope, x: Hidden, name: str) -> Hidden:
+    """Normalise a block's input, in the families that do."""
+    return norm(scope, x, name) if scope.config.input_norms else x
+
+
 def post_norm(scope: Scope, out: Hidden, name: str) -> Hidden:
-    """Normalise a block's output, in the families that do."""
+    """Normalise or scale a block's output, in the families that do."""
     out = scope.residual(out)
+    if scope.config.residual_scale != 1:
+        out = scaled(out, scope.config.residual_scale)
     return norm(scope, checkpoint_name(out, name), f"{name}_norm") if scope.config.output_norms else out
