@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from edtrainer.io.terminal import warn
 from edtrainer.models.settings import Settings
 
 
@@ -131,8 +132,7 @@ def read_rope(
         frequencies = frequencies / _short_factors(rope, len(frequencies))
         growth = math.log(max(factor, 1.0), max(trained_length, 2))
         amplitude = rope.number("attention_factor", math.sqrt(1 + growth))
-    for name in rope.unread():
-        rope.refuse(name, f"Rope of type {kind} has no such setting; remove it, or correct the type.")
+    _warn_of_unread(rope, kind)
     frequencies = frequencies * (1 - slowed + slowed / factor)
     return Rope(
         tuple(frequencies.tolist()), amplitude, {"dynamic": max_length, "longrope": trained_length}.get(kind)
@@ -143,9 +143,14 @@ def _proportional(rope: Settings, base: float, head_size: int, share: float) -> 
     """The whole head's frequencies, of which the slowest stand still."""
     frequencies = base ** -(np.arange(0, head_size, 2) / head_size) / rope.number("factor", 1.0)
     frequencies[int(rope.number("partial_rotary_factor", share) * head_size // 2) :] = 0
-    for name in rope.unread():
-        rope.refuse(name, "Rope of type proportional has no such setting; remove it, or correct the type.")
+    _warn_of_unread(rope, "proportional")
     return Rope(tuple(frequencies.tolist()))
+
+
+def _warn_of_unread(rope: Settings, kind: str) -> None:
+    """transformers passes over these too."""
+    if names := [rope.prefix + name for name in rope.unread()]:
+        warn(f"{rope.place}: not part of rope of type {kind}, so not used: {', '.join(names)}.")
 
 
 def _short_factors(rope: Settings, count: int) -> np.ndarray:

@@ -19,6 +19,7 @@ from edtrainer.models.families import Architecture, read_architecture
 from edtrainer.models.families.multimodal import TEXT_CONFIG
 from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapted, AdapterConfig
 from edtrainer.models.hf.easydel_files import EasyDelFiles, is_easydel
+from edtrainer.models.hf.export import json_bytes
 from edtrainer.models.hf.loading import WeightSource
 from edtrainer.models.hf.new_rows import NewRows
 from edtrainer.models.hf.tensor_files import INDEX_FILE, TensorFiles
@@ -27,7 +28,8 @@ from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
 from edtrainer.pretrained.config_files import GENERATION_FILE, config_files
 from edtrainer.runs.folder import RunFolder, RunRecord, find_in_run
 
-_PROCESSOR_FILES = ["*processor_config.json", "chat_template.json"]
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_PROCESSOR_FILES = ["*processor_config.json", _PROCESSOR_TEMPLATE]
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,11 @@ class ModelSource:
         """The files that go beside the weights in an export."""
         paths = [path for pattern in _PROCESSOR_FILES for path in sorted(self.folder.glob(pattern))]
         processor = {path.name: path.read_bytes() for path in paths}
+        if _PROCESSOR_TEMPLATE in processor and tokenizer and (used := tokenizer.templates.get("default")):
+            # Servers prefer this template to the tokenizer's, with which the model trains.
+            own = read_json(self.folder / _PROCESSOR_TEMPLATE)
+            if own.get("chat_template") != used:
+                processor[_PROCESSOR_TEMPLATE] = json_bytes(own | {"chat_template": used})
         return processor | config_files(self.architecture.settings, self.generation_file, tokenizer, chat)
 
     def weights(self) -> WeightSource:
@@ -189,6 +196,11 @@ def _resized(architecture: Architecture, vocab: int) -> Architecture:
     """The architecture with at least `vocab` rows in its embedding."""
     if vocab <= architecture.config.vocab:
         return architecture
+    if (inputs := architecture.config.layer_inputs) and vocab > inputs.vocab:
+        raise UserError(
+            f"add_tokens: this model's per-layer embeddings have {inputs.vocab:,} rows, and cannot grow to "
+            f"{vocab:,}. Use tokens that its tokenizer has, such as <unused0>."
+        )
     settings = dict(architecture.settings)
     if TEXT_CONFIG in settings:
         settings[TEXT_CONFIG] = settings[TEXT_CONFIG] | {"vocab_size": vocab}

@@ -88,18 +88,20 @@ def test_the_manuals_outside_family_is_found_by_its_entry_point_and_is_right(tmp
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
-        ("mistral", {"layer_types": ["full_attention"] * 3}, "layer_types"),
         ("qwen2", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 3}, "sliding_window"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters"),
-        ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop"),
         ("phi3", {"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
         ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 16}}}, "per_layer_config"),
+        ("gemma4_text", {"per_layer_config": {"2": {"sliding_window": 3}}}, "2.sliding_window"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("qwen3_moe", {"mlp_only_layers": "1"}, "mlp_only_layers"),
     ],
 )

@@ -1,15 +1,19 @@
 import json
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from edtrainer.io.errors import RunFailed, UserError
+from edtrainer.models.families import read_architecture
 from edtrainer.models.hf.export import write_model
 from edtrainer.models.hf.merging import read_from_devices
+from edtrainer.models.hf.naming import Naming
 from edtrainer.models.hf.tensor_files import TensorFiles
 from tests.helpers import architecture, mesh_of, noisy_params
+from tests.models.families import FAMILIES
 
 MODEL = architecture(attention_bias=True)
 CONFIG = {"config.json": b"{}"}
@@ -67,6 +71,33 @@ def test_a_tied_config_does_not_drop_a_head_of_its_own(tmp_path):
     write(tmp_path)
     with pytest.raises(UserError, match="tie_word_embeddings"):
         TensorFiles(tmp_path, architecture(attention_bias=True, tie_word_embeddings=True))
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.replace("model.embed_tokens", "lm_head"),
+        lambda name: "module._orig_mod." + name,
+        lambda name: name.replace(".mlp.", "._checkpoint_wrapped_module._fsdp_wrapped_module.mlp."),
+        lambda name: name.removeprefix("model."),
+    ],
+    ids=["the head's half of the tie", "DDP and torch.compile", "FSDP", "no head"],
+)
+def test_names_as_other_trainers_leave_them_are_read(tmp_path, rename):
+    model = architecture(tie_word_embeddings=True)
+    expected = write(tmp_path, model)
+    save_file({rename(name): t for name, t in tensors_in(tmp_path).items()}, tmp_path / "model.safetensors")
+    np.testing.assert_equal(*jax.device_get((TensorFiles(tmp_path, model).params(mesh_of()), expected)))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_vl_moe", "gemma3", "gemma4"])
+def test_each_way_of_naming_a_familys_tensors_reads_the_same_in_shards(tmp_path, name):
+    model, mesh = read_architecture(FAMILIES[name], "config.json"), mesh_of(fsdp=2, tp=2)
+    expected = jax.device_get(noisy_params(model.config, mesh_of()))
+    for naming in Naming.possible(model)[:3]:
+        gathered = {n: naming.gather(n, lambda name, at: expected[name][at]).copy() for n in naming.sources}
+        save_file(gathered, tmp_path / "model.safetensors")
+        np.testing.assert_equal(jax.device_get(TensorFiles(tmp_path, model).params(mesh)), expected)
 
 
 def test_missing_cut_and_pickled_weights_are_refused(tmp_path):

@@ -91,7 +91,6 @@ def test_real_configs_give_the_published_parameter_counts_with_no_warning(name, 
         ("nemotron_h", {"num_hidden_layers": 3}),
         ("nemotron_h", {"mamba_num_heads": 6}),
         ("nemotron_h", {"time_step_limit": [1, 0]}),
-        ("nemotron_h", {"sliding_window": 8}),
     ],
 )
 def test_what_is_wrong_or_not_implemented_is_refused_by_name(name, change):

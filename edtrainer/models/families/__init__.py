@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
 from importlib.metadata import entry_points
@@ -27,7 +28,7 @@ from edtrainer.models.families import (
     smollm,
 )
 from edtrainer.models.families.family import Family
-from edtrainer.models.families.unread import check_quantization, check_unread
+from edtrainer.models.families.unread import check_class, check_quantization, check_unread
 from edtrainer.models.settings import REQUIRED, Settings
 from edtrainer.models.weights import Weight, describe_weights
 
@@ -108,11 +109,22 @@ def find_family(model_type: str) -> Family:
     if model_type in offered:
         register_family(model_type, offered[model_type].load())
     if model_type not in FAMILIES:
+        known = [*FAMILIES, *offered]
         raise UserError(
-            f"model_type {model_type!r} is not implemented. Choose one of: "
-            f"{', '.join([*FAMILIES, *offered])}; or add it, as docs/models.md shows."
+            f"model_type {model_type!r:.80} is not implemented. The nearest by name is "
+            f"{_nearest(model_type, known)}: to start a family from it, see "
+            f"docs/models.md#adding-a-family.\nImplemented: {', '.join(known)}."
         )
     return FAMILIES[model_type]
+
+
+def _nearest(model_type: str, known: list[str]) -> str:
+    """Relatives begin alike, and most other models are a variation on Llama."""
+    name = model_type[:80].lower()
+    relatives: list[str] = []
+    for length in range(3, len(name) + 1):
+        relatives = [each for each in known if each.startswith(name[:length])] or relatives
+    return (get_close_matches(name, relatives, 1, 0) or get_close_matches(name, known, 1) or ["llama"])[0]
 
 
 def read_architecture(values: Mapping[str, Any], place: str) -> Architecture:
@@ -122,8 +134,6 @@ def read_architecture(values: Mapping[str, Any], place: str) -> Architecture:
         family = find_family(model_type)
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
-    settings.choice("architectures", [[family.class_name]], [family.class_name])
+    check_class(settings, family.class_name)
     check_quantization(settings)
-    config = family.read_config(settings)
-    check_unread(settings, config, model_type)
-    return Architecture(family, config, values)
+    return Architecture(family, check_unread(settings, family.read_config(settings), model_type), values)

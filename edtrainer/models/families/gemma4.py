@@ -65,7 +65,7 @@ def read_text(settings: Settings) -> DecoderConfig:
 
 
 def read_unified(settings: Settings) -> DecoderConfig:
-    settings.assume(max_position_embeddings=262_144, sliding_window=1024)
+    settings.assume(max_position_embeddings=262_144, sliding_window=1024, vocab_size_per_layer_input=None)
     return _read_dense(settings)
 
 

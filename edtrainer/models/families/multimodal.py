@@ -28,8 +28,7 @@ def wrapping(
         inner = Settings(settings.group(TEXT_CONFIG).values, f"{settings.place}, {TEXT_CONFIG}")
         model_type = inner.choice("model_type", texts, usual_type)
         config = texts[model_type].read_config(inner)
-        inner.get("architectures")
-        check_unread(inner, config, model_type)
+        config = check_unread(inner, config, model_type)
         tied_head = settings.switch("tie_word_embeddings", config.tied_head)
         pass_over_unread(settings)  # They are the towers'.
         return replace(config, tied_head=tied_head)

@@ -1,5 +1,7 @@
 """Judge the settings of a config.json that its family did not read."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 from edtrainer.io.terminal import warn
@@ -7,53 +9,53 @@ from edtrainer.models.config import DecoderConfig
 from edtrainer.models.families.family import FULL, SLIDING
 from edtrainer.models.settings import Settings
 
-# Settings that change the maths wherever they appear. Unless a family reads one, it must be off.
+# transformers follows these in any model that has them, and they change the maths. Unless a family reads one,
+# it must be off.
 _OFF: dict[str, list[Any]] = {
-    **{name: [None, 0.0] for name in ("attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop")},
-    **{name: [None, False] for name in ("rope_interleaved", "use_qk_norm", "use_sliding_window", "alibi")},
     **{
-        name: [None, False]
-        for name in ("add_cross_attention", "is_encoder_decoder", "use_bidirectional_attention")
+        name: [False] for name in ("add_cross_attention", "is_encoder_decoder", "use_bidirectional_attention")
     },
-    **{name: [None, 1.0] for name in ("embedding_multiplier", "residual_multiplier", "logits_scaling")},
-    **{name: [None] for name in ("sliding_window", "attention_chunk_size", "clip_qkv", "logit_scale")},
-    **{
-        name: [None] for name in ("attn_logit_softcapping", "final_logit_softcapping", "attention_multiplier")
-    },
-    **{
-        name: [None] for name in ("quantization_config", "num_local_experts", "num_experts", "no_rope_layers")
-    },
-    **{name: [None, {}] for name in ("auto_map", "per_layer_config", "pruned_heads")},
-    "is_causal": [None, True],
+    **{name: [{}] for name in ("quantization_config", "per_layer_config", "pruned_heads")},
+    "is_causal": [True],
 }
+_DROPOUTS = ("attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop")
 _NO_EFFECT = {
-    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "tokenizer_class"),
-    *(
-        "dtype",
-        "torch_dtype",
-        "use_cache",
-        "cache_implementation",
-        "pretraining_tp",
-        "is_llama_config",
-        "unsloth_fixed",
-    ),
-    *("transformers_version", "transformers.js_config", "unsloth_version", "max_sequence_length"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "tokenizer_class", "architectures"),
+    *("dtype", "torch_dtype", "use_cache", "cache_implementation", "pretraining_tp", "is_llama_config"),
+    *("transformers_version", "transformers.js_config", "unsloth_fixed", "unsloth_version"),
+    *("max_sequence_length", "id2label", "label2id", "return_dict", *_DROPOUTS),
 }
 
 
-def check_unread(settings: Settings, config: DecoderConfig, model_type: str) -> None:
-    """Refuse those that would change the maths, and name the others in a warning."""
-    if "layer_types" in settings.unread():
-        windows = (config.attention_of(layer).window for layer in range(config.layers))
-        settings.choice("layer_types", [[SLIDING if window else FULL for window in windows]])
-    for name in settings.unread():
-        if name in _OFF and settings.get(name) not in _OFF[name]:
+def check_class(settings: Settings, class_name: str) -> None:
+    """As in transformers, `model_type` decides the class. Other trainers leave their wrappers' names here."""
+    names = settings.get("architectures", [])
+    for name in map(str, names if isinstance(names, list) else [names]):
+        if re.search(r"For(?!CausalLM|ConditionalGeneration)[A-Z]", name):
+            settings.invalid("architectures", f"a model that generates text, such as {class_name}")
+        if not name.lower().endswith(class_name.lower()):
+            warn(f"{settings.place}: architectures has {name!r:.80}, but model_type makes it a {class_name}.")
+
+
+def check_unread(settings: Settings, config: DecoderConfig, model_type: str) -> DecoderConfig:
+    """Refuse those that would change the maths, note any dropout, and name the others in a warning."""
+    unread = {name: settings.get(name) for name in settings.unread()}
+    for name in unread.keys() & _OFF.keys():
+        if unread.pop(name) not in _OFF[name]:
             settings.refuse(
                 name, "Choose another model, or remove the setting if the model works without it."
             )
-    unknown = [name for name in settings.unread() if name not in _NO_EFFECT and not name.startswith("_")]
-    if unknown:
-        warn(f"{settings.place}: not part of a {model_type} model, so not used: {', '.join(unknown)}.")
+    if any(map(unread.get, _DROPOUTS)):
+        config = replace(config, unused_dropout=True)
+    windows = (config.attention_of(layer).window for layer in range(config.layers))
+    if unread.get("layer_types") == [SLIDING if window else FULL for window in windows]:
+        del unread["layer_types"]
+    # What is off says nothing that could be missed.
+    if names := [
+        name for name, value in unread.items() if value and name not in _NO_EFFECT and name[:1] != "_"
+    ]:
+        warn(f"{settings.place}: not part of a {model_type} model, so not used: {', '.join(names)}.")
+    return config
 
 
 def check_quantization(settings: Settings) -> None:

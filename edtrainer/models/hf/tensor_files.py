@@ -1,5 +1,6 @@
 """Read a model's safetensors files, a slice at a time."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -19,26 +20,33 @@ INDEX_FILE = "model.safetensors.index.json"
 DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 # Old files store the rotary frequencies and the causal mask, which follow from the config.
 _DERIVED = (".inv_freq", ".attn.bias", ".attn.masked_bias")
+# What DDP, torch.compile, FSDP and activation checkpointing leave in the names of a model that they wrap.
+_WRAPPERS = re.compile(
+    r"^(module\.|_orig_mod\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
 
 
 class Safetensors:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.headers: dict[str, tuple[tuple[int, ...], str]] = {}
         self.paths: dict[str, Path] = {}
+        self._stored_names: dict[str, str] = {}
         for path in paths:
             self._read_header(path)
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
         # Opened for each read, so that the pages of a large file do not pile up in this process.
         with safe_open(self.paths[name], framework="numpy") as file:
+            name = self._stored_names[name]
             return file.get_slice(name)[index] if index else file.get_tensor(name)
 
     def _read_header(self, path: Path) -> None:
         spelt_out = {short: name for name, short in DTYPES.items()}
         try:
             with safe_open(path, framework="numpy") as file:
-                for tensor in file.keys():  # noqa: SIM118 (the file is not iterable)
-                    header, self.paths[tensor] = file.get_slice(tensor), path
+                for stored in file.keys():  # noqa: SIM118 (the file is not iterable)
+                    tensor, header = _WRAPPERS.sub("", stored), file.get_slice(stored)
+                    self.paths[tensor], self._stored_names[tensor] = path, stored
                     dtype = spelt_out.get(header.get_dtype(), header.get_dtype())
                     self.headers[tensor] = tuple(header.get_shape()), dtype
         except (OSError, SafetensorError) as error:
