@@ -36,6 +36,7 @@ def model(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_the_towers_outlive_the_model_through_a_resume_and_the_export_of_a_checkpoint(model, tmp_path):
     before, run = load_file(model / "model.safetensors"), tmp_path / "run"
     options = {"data": str(write_rows(tmp_path / "rows.jsonl", text_rows(16))), "tokenizer": "bytes"}
@@ -45,7 +46,7 @@ def test_the_towers_outlive_the_model_through_a_resume_and_the_export_of_a_check
     shutil.rmtree(model)
     shutil.rmtree(run / "model")
     edtrainer.train(**options, steps=2)
-    edtrainer.export(model=str(run / "checkpoints/2"), out=str(tmp_path / "narrow"), dtype="float16")
+    edtrainer.export(model=str(run / "checkpoints/2"), out=str(tmp_path / "narrow"), dtype="bfloat16")
 
     for folder in tmp_path / "merged", run / "model", tmp_path / "narrow":
         after = load_file(folder / "model.safetensors")

@@ -57,8 +57,11 @@ GRANITE = {"attention_multiplier": 0.015625, "embedding_multiplier": 12.0, "logi
 GRANITE |= {"residual_multiplier": 0.22, "tie_word_embeddings": True}
 # The counts are the language model's, without the towers.
 PUBLISHED = {
-    "gemma-3-4b": (inside("gemma3", GEMMA3), 0),
-    "gemma-4-E2B": (inside("gemma4", sizes("gemma4_text", 262144, 1536, 6144, 35, 8, 1, **E2B)), 0),
+    "gemma-3-4b": (inside("gemma3", GEMMA3), 3_880_263_168),
+    "gemma-4-E2B": (
+        inside("gemma4", sizes("gemma4_text", 262144, 1536, 6144, 35, 8, 1, **E2B)),
+        4_628_569_344,
+    ),
     "gemma-4-12B": (
         inside(
             "gemma4_unified",
@@ -66,25 +69,28 @@ PUBLISHED = {
                 "gemma4_unified_text", 262144, 3840, 15360, 48, 16, 8, num_global_key_value_heads=1, **LARGE
             ),
         ),
-        0,
+        11_907_350_272,
     ),
     "gemma-4-26B-A4B": (
         inside(
             "gemma4", sizes("gemma4_text", 262144, 2816, 2112, 30, 16, 8, num_global_key_value_heads=2, **A4B)
         ),
-        0,
+        25_233_141_760,
     ),
     "gemma-4-31B": (
         inside(
             "gemma4",
             sizes("gemma4_text", 262144, 5376, 21504, 60, 32, 16, num_global_key_value_heads=4, **LARGE),
         ),
-        0,
+        30_697_345_280,
     ),
-    "Qwen3-VL-8B": (inside("qwen3_vl", sizes("qwen3_vl_text", 151936, 4096, 12288, 36, 32, 8, **QWEN)), 0),
+    "Qwen3-VL-8B": (
+        inside("qwen3_vl", sizes("qwen3_vl_text", 151936, 4096, 12288, 36, 32, 8, **QWEN)),
+        8_190_735_360,
+    ),
     "Qwen3-VL-30B-A3B": (
         inside("qwen3_vl_moe", sizes("qwen3_vl_moe_text", 151936, 2048, 6144, 48, 32, 4, **A3B)),
-        0,
+        30_532_122_624,
     ),
     "Devstral-Small-2-24B": (
         inside(
@@ -93,15 +99,15 @@ PUBLISHED = {
             tie_word_embeddings=False,
             **FP8,
         ),
-        0,
+        23_572_403_200,
     ),
     "Devstral-2-123B": (
         sizes("ministral3", 131072, 12288, 28672, 88, 96, 8, rope_parameters=DEVSTRAL_2, **FP8),
-        0,
+        125_025_988_608,
     ),
-    "Olmo-3.1-32B": (sizes("olmo3", 100278, 5120, 27648, 64, 40, 8, rope_scaling=OLMO), 0),
-    "SmolLM3-3B": (sizes("smollm3", 128256, 2048, 11008, 36, 16, 4, max_window_layers=28), 0),
-    "granite-3.3-2b": (sizes("granite", 49159, 2048, 8192, 40, 32, 8, **GRANITE), 0),
+    "Olmo-3.1-32B": (sizes("olmo3", 100278, 5120, 27648, 64, 40, 8, rope_scaling=OLMO), 32_233_522_176),
+    "SmolLM3-3B": (sizes("smollm3", 128256, 2048, 11008, 36, 16, 4, max_window_layers=28), 3_075_098_624),
+    "granite-3.3-2b": (sizes("granite", 49159, 2048, 8192, 40, 32, 8, **GRANITE), 2_533_539_840),
 }
 
 

@@ -74,6 +74,8 @@ def test_merged_equals_unmerged(family, bits, sizes):
     assert {name: array.dtype.name for name, array in frozen.items()} == {
         name: weight.dtype for name, weight in tuning.frozen(model.config).items()
     }
+    for name, weight in tuning.frozen(model.config).items():
+        assert frozen[name].sharding.is_equivalent_to(weight.sharding(mesh), len(weight.shape)), name
     trained = jax.tree.map(lambda array: array + 0.05, start_trained(model.config, tuning, frozen, mesh))
     merged = InMemory(model, read_merged(model.config, tuning, read_from_devices(frozen | trained)))
     tuned, plain = Decoder(model.config, mesh, tuning=tuning), Decoder(model.config, mesh_of())

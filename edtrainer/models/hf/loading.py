@@ -82,22 +82,21 @@ class WeightSource(ABC):
 
     def _quantized(self, name: str, forms: dict[str, Weight], bits: int, mesh: Mesh) -> Params:
         """A layer at a time, since the stack as it is stored may be larger than all that the run holds."""
-        shardings = {key: form.sharding(mesh) for key, form in forms.items()}
-
-        @partial(jax.jit, donate_argnums=0, out_shardings=shardings)
-        def add(stacks: Params, layer: jax.Array, index: int) -> Params:
-            pairs = zip(forms, quantize(layer[0], bits), strict=True)
-            return {
-                key: lax.dynamic_update_index_in_dim(stacks[key], array, index, 0) for key, array in pairs
-            }
-
-        stacks = {
-            key: jnp.zeros(form.shape, form.dtype, device=shardings[key]) for key, form in forms.items()
-        }
+        shardings = tuple(form.sharding(mesh) for form in forms.values())
+        stacks = [jnp.zeros(form.shape, form.dtype, device=form.sharding(mesh)) for form in forms.values()]
         for index in range(len(self.architecture.weights[name].layers)):
             layer = self._layers(name, range(index, index + 1), mesh, self.dtype)
-            stacks = jax.block_until_ready(add(stacks, layer, index))
-        return stacks
+            stacks = jax.block_until_ready(_add_quantized(stacks, layer, index, bits, shardings))
+        return dict(zip(forms, stacks, strict=True))
+
+
+@partial(jax.jit, donate_argnums=0, static_argnums=(3, 4))
+def _add_quantized(stacks: list, layer: jax.Array, index: int, bits: int, shardings: tuple) -> list:
+    """Put one layer's codes and scales in their stacks. Matrices of one shape share the compiled code."""
+    return [
+        lax.with_sharding_constraint(lax.dynamic_update_index_in_dim(stack, array, index, 0), sharding)
+        for stack, array, sharding in zip(stacks, quantize(layer[0], bits), shardings, strict=True)
+    ]
 
 
 def start_trained(config: DecoderConfig, tuning: Tuning, frozen: Params, mesh: Mesh, seed: int = 0) -> Params:

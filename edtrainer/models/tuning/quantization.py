@@ -6,6 +6,7 @@ A block runs along the outputs, so that undoing it moves nothing between a TPU's
 import math
 from statistics import NormalDist
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -42,6 +43,7 @@ def quantize(
     return (low | high << 4).reshape(*leading, -1, inputs), scales
 
 
+@jax.jit  # An export calls it outside any step, where each of its operations would compile apart.
 def dequantize(
     codes: Integer[Array, "... codes inputs"], scales: Float[Array, "... blocks inputs"]
 ) -> Float[Array, "... outputs inputs"]:
