@@ -160,7 +160,7 @@ class DataOptions(Options):
 
     @property
     def cache_path(self) -> Path:
-        return Path(self.cache_dir).expanduser() if self.cache_dir else default_cache_path()
+        return Path(os.path.expanduser(self.cache_dir)) if self.cache_dir else default_cache_path()
 
     @model_validator(mode="before")
     @classmethod

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from pathlib import Path
@@ -69,7 +70,7 @@ def fixed_options(options: TrainOptions) -> dict[str, Any]:
 
 
 def model_path(name: str) -> str:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     return str(path.resolve()) if path.exists() else name
 
 
