@@ -15,14 +15,10 @@ from edtrainer.runs.folder import RunFolder, RunRecord
 def choose_objective(options: EvaluateOptions, shape: RowShape) -> Objective:
     """On preference pairs, what the options leave unset is as in the run, so that the losses agree."""
     name, preference = objective_name(options.objective, shape), options.preference
-    _, record = _run_of(options.model)
+    record = _run_of(options.model)[1] if shape == "pairs" else None
     trained = record.data_account.get("objective") if record else None
     # A user's own objective is code, which runs only if the command names it.
-    if (
-        options.objective == "auto"
-        and trained in OBJECTIVES
-        and find_objective(trained).rows == shape == "pairs"
-    ):
+    if options.objective == "auto" and trained in OBJECTIVES and find_objective(trained).rows == "pairs":
         name = trained
     if record and name == trained:
         runs = {

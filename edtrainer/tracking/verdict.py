@@ -56,9 +56,12 @@ def results_of(history: History) -> list[Result]:
         return []
     newest = records[-1]
     names = [name for name, value in newest.items() if is_result(name, value)]
-    if any(name != "loss" and _rank(name) == 0 for name in names):
+    if by_source := any(name != "loss" and _rank(name) == 0 for name in names):
         names = [name for name in names if "/" in name or name == "loss"]  # Each source has its own.
-    return [_result(name, records) for name in sorted(names, key=lambda name: (_rank(name), name == "loss"))]
+    return [
+        _result(name, records)
+        for name in sorted(names, key=lambda name: 5 if name == "loss" and by_source else _rank(name))
+    ]
 
 
 def judge(history: History, results: list[Result]) -> Verdict:
@@ -71,7 +74,16 @@ def judge(history: History, results: list[Result]) -> Verdict:
         return _by_training_loss(history, bool(results))
     losses = [result for result in losses if result in compared]
     scores = [result for result in compared if _rank(result.name) in (1, 2)]
-    reasons = [_sentence(result) for result in losses] + _best_step(history, compared)
+    reasons = [_sentence(result) for result in losses]
+    if unclear := [
+        _subject(result) for result in scores if result.change == "no clear change" and result.examples
+    ]:
+        reasons.append(f"Any change in {_listed(unclear)} is within chance.")
+    reasons += _best_step(history, compared)
+    if first := compared[0].steps[0]:
+        reasons.append(
+            f"The untrained model was not measured on this data, so it is compared with step {first:,}."
+        )
     for result in filter(_has_turned, losses):
         assert result.best_step is not None
         where = f" on {_subject(result)}" * (len(losses) > 1)
