@@ -19,6 +19,7 @@ from typing import Literal
 
 from edtrainer.checks.finding import Finding
 from edtrainer.checks.versions import installed
+from edtrainer.io.installing import install_command
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
@@ -141,7 +142,7 @@ def _device_fix(fitted: Accelerator | None, errors: str) -> str:
     if fitted and not fitted.extra:
         return "Install NVIDIA driver 525 or newer, and restart the machine."
     extra, version = f"[{fitted.extra}]" if fitted else "", installed("jax")
-    install = f'pip install "jax{extra}=={version}"' if version else f'pip install "jax{extra}"'
+    install = install_command(f"jax{extra}=={version}" if version else f"jax{extra}")
     has_cuda = installed("jax-cuda12-plugin") or installed("jax-cuda13-plugin")
     if fitted and fitted.platform == "gpu" and has_cuda and os.environ.get("LD_LIBRARY_PATH"):
         return f"Unset LD_LIBRARY_PATH, which can hide JAX's own CUDA libraries. Or else run: {install}"

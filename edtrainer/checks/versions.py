@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 
 from edtrainer import __version__
 from edtrainer.checks.finding import Finding
+from edtrainer.io.installing import install_command
 
 _SHOWN = (
     *("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin"),
@@ -29,7 +30,8 @@ def check_versions() -> Iterator[Finding]:
         version = installed(name) or installed(name.removesuffix("-cpu"))
         if not version or not requirement.specifier.contains(version, prereleases=True):
             detail = f"{name} is {version or 'missing'}, and edtrainer needs {requirement.specifier}"
-            yield Finding("versions", "fault", detail, f'Run: pip install "{name}{requirement.specifier}"')
+            install = install_command(f"{name}{requirement.specifier}")
+            yield Finding("versions", "fault", detail, f"Run: {install}")
 
 
 def installed(name: str) -> str | None:

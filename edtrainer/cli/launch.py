@@ -2,9 +2,9 @@
 
 import importlib
 from functools import partial
-from typing import Any
 
 from edtrainer.cli.flags import Parser, command_parser, parse
+from edtrainer.config.base import Options
 from edtrainer.config.load import load_options
 from edtrainer.io.errors import UserError
 from edtrainer.launch import LAUNCHERS
@@ -34,7 +34,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _checked(command: list[str]) -> tuple[list[str], dict[str, Any] | None]:
+def _checked(command: list[str]) -> tuple[list[str], Options | None]:
     """Check the command's options, and split them from it."""
     from edtrainer.cli.main import COMMANDS
 
@@ -46,5 +46,5 @@ def _checked(command: list[str]) -> tuple[list[str], dict[str, Any] | None]:
         return command, None
     given = parse(command_parser(name, module.SUMMARY, module.OPTIONS), module.OPTIONS, command[1:])
     config, as_json = given.pop("config", None), given.pop("json", False)
-    options = load_options(module.OPTIONS, config, given).model_dump(mode="json", exclude_unset=True)
+    options = load_options(module.OPTIONS, config, given)
     return [name, *["--json"] * as_json], options

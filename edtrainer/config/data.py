@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, ValidationError, model_validator
 
 from edtrainer.config.base import Options, option, option_of
+from edtrainer.config.named_files import CodeOrName, Named, PathOrName
 from edtrainer.config.revision import ModelRevision, with_revision
 from edtrainer.config.tuning import AddedTokens, TuningOptions
 from edtrainer.io.files import default_cache_path
@@ -91,7 +92,9 @@ def _write_sources(value: str | list[Source] | None) -> str | list[Mapping[str, 
     return value
 
 
-Sources = Annotated[str | list[Source] | None, PlainValidator(_read_sources), PlainSerializer(_write_sources)]
+Sources = Annotated[
+    str | list[Source] | None, PlainValidator(_read_sources), PlainSerializer(_write_sources), Named.PATH
+]
 
 
 def _by_content(default: Any, description: str, **limits: Any) -> Any:
@@ -107,7 +110,7 @@ class LoaderOptions(Options):
 
 
 class TrainLoaderOptions(LoaderOptions):
-    factory: str | None = option(
+    factory: CodeOrName | None = option(
         None,
         "`module:function` or `file.py:function` that builds your own tf.data pipeline; replaces `data`.",
     )
@@ -124,14 +127,14 @@ class DataOptions(Options):
         None, "The branch, tag or commit of a Hub data set; or write owner/name@v2."
     )
     columns: Columns = _by_content(None, "Your own field names, as in question=title,answer=body.")
-    tokenizer: str | None = _by_content(None, "A Hub id, a folder, or `bytes`. Default: the model's.")
-    chat_template: str | None = _by_content(
+    tokenizer: PathOrName | None = _by_content(None, "A Hub id, a folder, or `bytes`. Default: the model's.")
+    chat_template: PathOrName | None = _by_content(
         None, "`simple`, `plain`, a Jinja file, or a model to take it from. Default: the tokenizer's."
     )
     template_date: datetime.date | None = _by_content(
         None, "The date that a chat template prints, as YYYY-MM-DD. Default: the day of tokenising."
     )
-    objective: str = option(
+    objective: CodeOrName = option(
         "auto",
         "`lm` trains on every token, `sft` on the assistant's, `dpo` and `orpo` on preference pairs, and "
         "`file.py:name` with your own loss. `auto` goes by the rows' shape.",
@@ -203,6 +206,8 @@ class TrainDataOptions(DataOptions):
 class PrepareDataOptions(DataOptions, ModelRevision):
     """The options of `edtrainer data`."""
 
-    model: str | None = option(None, "A Hub id or a folder; only its tokenizer and length limit are read.")
+    model: PathOrName | None = option(
+        None, "A Hub id or a folder; only its tokenizer and length limit are read."
+    )
     add_tokens: AddedTokens = option_of(TuningOptions, "add_tokens")
     samples: int = option(3, "Examples to show, with their targets marked.", ge=0)

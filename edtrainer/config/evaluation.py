@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
 
 from edtrainer.config.base import Options, option
+from edtrainer.config.named_files import Named
 
 IN_MEMORY = "<function in memory>"  # What config.yaml says of a score that was given as a function.
 
@@ -30,7 +31,7 @@ def _write_scores(scores: list[Any] | None) -> list[str] | None:
     return scores and [score if isinstance(score, str) else IN_MEMORY for score in scores]
 
 
-Scores = Annotated[list[Any] | None, PlainValidator(_read_scores), PlainSerializer(_write_scores)]
+Scores = Annotated[list[Any] | None, PlainValidator(_read_scores), PlainSerializer(_write_scores), Named.CODE]
 
 
 class ScoringOptions(Options):
@@ -62,7 +63,7 @@ class MeasureOptions(Options):
         "stops, or a reward function as `file.py:function`.",
         may_change=True,
     )
-    tasks: Annotated[list[str] | None, BeforeValidator(_as_list)] = option(
+    tasks: Annotated[list[str] | None, BeforeValidator(_as_list), Named.TASK] = option(
         None,
         "Tasks of lm-evaluation-harness, by name or as YAML files. Needs the `eval` extra.",
         may_change=True,

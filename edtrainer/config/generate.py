@@ -8,6 +8,7 @@ from pydantic import model_validator
 from edtrainer.config.base import Options, option, option_of
 from edtrainer.config.data import DataOptions
 from edtrainer.config.hosts import HostOptions
+from edtrainer.config.named_files import PathOrName
 from edtrainer.config.revision import ModelRevision
 from edtrainer.config.samples import Texts
 from edtrainer.config.training import MAX_BATCH_SIZE, Attention, Dtype, EvaluateOptions, MeshOptions
@@ -53,9 +54,9 @@ class AnswerOptions(DecodingOptions):
 class ModelOptions(ModelRevision):
     """Which model to load, and how it is laid out on the devices."""
 
-    model: str = option_of(EvaluateOptions, "model")
-    tokenizer: str | None = option_of(DataOptions, "tokenizer")
-    chat_template: str | None = option_of(DataOptions, "chat_template")
+    model: PathOrName = option_of(EvaluateOptions, "model")
+    tokenizer: PathOrName | None = option_of(DataOptions, "tokenizer")
+    chat_template: PathOrName | None = option_of(DataOptions, "chat_template")
     template_date: datetime.date | None = option_of(DataOptions, "template_date")
     batch_size: int = option(
         8, "The most prompts at a time, raised to a multiple of the mesh.", ge=1, le=MAX_BATCH_SIZE
@@ -78,7 +79,7 @@ class GenerateOptions(AnswerOptions, ModelOptions):
     ALTERNATIVES: ClassVar = ("prompt", "prompt_file")
 
     prompt: Texts = option(None, "A prompt, in quotes. Repeat the flag for more.")
-    prompt_file: str | None = option(
+    prompt_file: PathOrName | None = option(
         None,
         "A text file with a prompt on each line, or JSON rows with `prompt` or `messages`.",
         min_length=1,

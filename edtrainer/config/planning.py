@@ -8,6 +8,7 @@ from pydantic import field_validator, model_validator
 
 from edtrainer.config.base import Options, option, option_of
 from edtrainer.config.data import DataOptions
+from edtrainer.config.named_files import PathOrName
 from edtrainer.config.optimizer import OptimizerName
 from edtrainer.config.revision import ModelRevision
 from edtrainer.config.training import ComputeOptions, Remat, TrainOptions
@@ -23,7 +24,7 @@ class PlannedOptimizer(Options):
 class PlanOptions(TuningOptions, ComputeOptions, DataOptions, ModelRevision):
     ALTERNATIVES: ClassVar = ("tokens", "steps", "epochs")
 
-    model: str = option(
+    model: PathOrName = option(
         ..., "A Hub id or a folder; no weights are fetched, unless it is an adapter.", min_length=1
     )
     topology: str | None = option(

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, model_validator
 
 from edtrainer.config.base import Options, option
 from edtrainer.config.load import ConfigFile, load_options
+from edtrainer.config.named_files import PathOrName
 from edtrainer.io.errors import UserError
 
 
@@ -56,10 +57,14 @@ warnings.filterwarnings("ignore", 'Field name "schema" in "RunOptions"')
 class RunOptions(Options):
     ALTERNATIVES = ("module_file", "run_fn")
 
-    module_file: str | None = option(None, "A Python file that defines `run_fn(fn_args)`.")
+    module_file: PathOrName | None = option(None, "A Python file that defines `run_fn(fn_args)`.")
     run_fn: str | None = option(None, "Instead, an importable function, as in package.module.function.")
-    examples: str = option(..., "A folder of Split-NAME folders, or a file, glob, folder, URL or Hub id.")
-    eval_examples: str | None = option(None, "Where the evaluation's examples are, if not in `examples`.")
+    examples: PathOrName = option(
+        ..., "A folder of Split-NAME folders, or a file, glob, folder, URL or Hub id."
+    )
+    eval_examples: PathOrName | None = option(
+        None, "Where the evaluation's examples are, if not in `examples`."
+    )
     out: str = option(..., "The folder for Format-Serving and model_run, local or gs://.")
     train_splits: Names = option(None, "The splits to train on. Default: train.", min_length=1)
     eval_splits: Names = option(
@@ -67,11 +72,13 @@ class RunOptions(Options):
     )
     train_steps: int | None = option(None, "Passed on as `train_steps`.", ge=1)
     eval_steps: int | None = option(None, "Passed on as `eval_steps`.", ge=1)
-    base_model: str | None = option(None, "A path or Hub id, passed on as `base_model`.")
+    base_model: PathOrName | None = option(None, "A path or Hub id, passed on as `base_model`.")
     hyperparameters: Values = option(None, "A JSON object, or a JSON or YAML file; passed on as a dict.")
     custom_config: Values = option(None, "Anything else for `run_fn`, given like `hyperparameters`.")
-    schema: str | None = option(None, "A schema's path, passed on as `schema_path`.")  # type: ignore[assignment]
-    transform_graph: str | None = option(None, "Transform's output, passed on as `transform_graph_path`.")
+    schema: PathOrName | None = option(None, "A schema's path, passed on as `schema_path`.")  # type: ignore[assignment]
+    transform_graph: PathOrName | None = option(
+        None, "Transform's output, passed on as `transform_graph_path`."
+    )
     explain: bool = option(False, "Print each field of `fn_args` and its option, and call nothing.")
 
     @model_validator(mode="after")

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, model_validator
 
 from edtrainer.config.base import Options, option, option_of
 from edtrainer.config.data import TrainDataOptions
+from edtrainer.config.named_files import PathOrName
 from edtrainer.config.optimizer import OptimizerOptions
 from edtrainer.config.revision import ModelRevision
 from edtrainer.config.training import ComputeOptions, Remat, TrainOptions
@@ -65,7 +66,7 @@ class FlaxSearchOptions(MethodOptions):
 
 
 class _Model(ModelRevision):
-    model: str = option_of(TrainOptions, "model")
+    model: PathOrName = option_of(TrainOptions, "model")
 
 
 class SearchOptions(ComputeOptions, TrainDataOptions, MethodOptions, _Model):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
 
 from edtrainer.config.base import Options, option
+from edtrainer.config.named_files import Named, PathOrName
 
 CALLBACK_IN_MEMORY = "<callback in memory>"  # What config.yaml says of one that was given as an object.
 
@@ -82,11 +83,13 @@ def _write_callbacks(callbacks: list[Any] | None) -> list[str] | None:
 
 
 Steps = Annotated[list[str] | None, BeforeValidator(_read_steps)]
-Callbacks = Annotated[list[Any] | None, PlainValidator(_read_callbacks), PlainSerializer(_write_callbacks)]
+Callbacks = Annotated[
+    list[Any] | None, PlainValidator(_read_callbacks), PlainSerializer(_write_callbacks), Named.CODE
+]
 
 
 class SteeringOptions(Options):
-    fork: str | None = option(
+    fork: PathOrName | None = option(
         None,
         "A run folder or one checkpoint: go on from there in a new `out`, with its options as defaults.",
         min_length=1,

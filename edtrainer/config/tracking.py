@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, PlainValidator
 
 from edtrainer.config.base import Options, option
+from edtrainer.config.named_files import Named
 
 IN_MEMORY = "<sink in memory>"  # What config.yaml says of a sink that was given as an object.
 
@@ -34,12 +35,15 @@ def _read_steps(value: Any) -> str | None:
     return f"{int(found[1])}-{int(found[2] or found[1])}"
 
 
+Sinks = Annotated[list[Any] | None, PlainValidator(_read_sinks), PlainSerializer(_write_sinks), Named.CODE]
+
+
 class TrackingOptions(Options):
     tensorboard: bool = option(True, "Write TensorBoard events to the run folder.", may_change=True)
     wandb: str | None = option(
         None, "Log to this Weights & Biases `project` or `entity/project`.", min_length=1, may_change=True
     )
-    sinks: Annotated[list[Any] | None, PlainValidator(_read_sinks), PlainSerializer(_write_sinks)] = option(
+    sinks: Sinks = option(
         None, "Your own sinks, each as `module:attribute` or `file.py:attribute`.", may_change=True
     )
     sample_every_s: float = option(

@@ -11,6 +11,7 @@ from edtrainer.config.data import DataOptions, LoaderOptions, TrainDataOptions
 from edtrainer.config.evaluation import MeasureOptions
 from edtrainer.config.fork import inherited_options
 from edtrainer.config.hosts import HostOptions
+from edtrainer.config.named_files import PathOrName
 from edtrainer.config.optimizer import TrainOptimizerOptions
 from edtrainer.config.revision import ModelRevision
 from edtrainer.config.samples import SampleOptions
@@ -86,7 +87,9 @@ class ComputeOptions(Options):
 
 
 class _TrainTarget(ModelRevision):
-    model: str = option(..., "A Hub id, a model or adapter folder, or an earlier run's folder.", min_length=1)
+    model: PathOrName = option(
+        ..., "A Hub id, a model or adapter folder, or an earlier run's folder.", min_length=1
+    )
     out: str = option(
         ...,
         "The run folder, local or gs://. The same command on the same folder resumes.",
@@ -158,7 +161,7 @@ class TrainOptions(
 
 
 class _SavedModel(ModelRevision):
-    model: str = option(
+    model: PathOrName = option(
         ...,
         "A Hub id, a model or adapter folder, a run folder (its newest checkpoint) or one checkpoint.",
         min_length=1,
@@ -166,7 +169,7 @@ class _SavedModel(ModelRevision):
 
 
 class EvaluateOptions(MeasureOptions, ComputeOptions, DataOptions, _SavedModel):
-    against: str | None = option(
+    against: PathOrName | None = option(
         None,
         "A base model to compare with on the same examples, in any form that `model` takes. For preference "
         "pairs it is also the reference policy.",

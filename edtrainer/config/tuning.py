@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, field_validator, model_validator
 
 from edtrainer.config.base import Options, option
+from edtrainer.config.named_files import PathOrName
 
 
 def _read_tokens(value: Any) -> Any:
@@ -47,7 +48,7 @@ class TuningOptions(Options):
     quantize: Literal["int8", "nf4"] | None = option(
         None, "With LoRA, hold the layers' frozen matrices in 8 or 4 bits (QLoRA)."
     )
-    trainable: str | None = option(
+    trainable: PathOrName | None = option(
         None, "A file from `edtrainer search`: train only what it selects.", min_length=1, may_change=True
     )
     add_tokens: AddedTokens = option(

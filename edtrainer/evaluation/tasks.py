@@ -21,6 +21,7 @@ from edtrainer.evaluation.scoring import mean_fields
 from edtrainer.evaluation.subject import Subject
 from edtrainer.io.errors import EdtrainerError, UserError
 from edtrainer.io.files import expand
+from edtrainer.io.installing import install_command
 from edtrainer.pretrained.source import ModelSource
 
 # The harness's own defaults, so that few-shot prompts are those of its command.
@@ -41,8 +42,8 @@ class Tasks:
     ) -> None:
         if importlib.util.find_spec("lm_eval") is None:
             raise UserError(
-                "tasks is set, but lm-evaluation-harness is not installed. Run `pip install lm-eval`, "
-                "or install edtrainer with its `eval` extra."
+                "tasks is set, but lm-evaluation-harness is not installed. "
+                f"Run `{install_command('lm-eval')}`, or install edtrainer with its `eval` extra."
             )
         self._options, self._source, self._tokenizer, self._template = options, source, tokenizer, None
         if options.harness.chat:

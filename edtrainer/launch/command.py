@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from edtrainer.config.base import Options
 from edtrainer.io.terminal import printable
 
 
@@ -14,7 +15,7 @@ class Command(NamedTuple):
 
     words: list[str]
     # Finds mistakes now, not after hours in a queue. Returns the words without the options, and the options.
-    check: Callable[[], tuple[list[str], dict[str, Any] | None]]
+    check: Callable[[], tuple[list[str], Options | None]]
 
     @property
     def on_this_python(self) -> list[str]:

@@ -6,11 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from edtrainer.config.base import Options
+from edtrainer.config.load import flatten, nest
+from edtrainer.config.named_files import Named, file_options
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
 
-_DATA_OPTIONS = ("data", "eval_data")
-_OTHER_PATH_OPTIONS = ("model", "tokenizer", "chat_template", "trainable", "against")
 # A Hub id or a built-in name, unless it ends as a file's name does.
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|te?xt|md|gz|zst|bz2|xz|jinja|py|ya?ml)$")
@@ -24,39 +25,42 @@ class Inputs:
     def __init__(self) -> None:
         self.files: dict[str, Path] = {}
 
-    def add_options(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Take in what `options` name, and return them as a worker must read them."""
-        if options.get("fork"):  # The parent's folder holds all that is needed of its model.
-            options = {name: value for name, value in options.items() if name != "model"}
-        moved = dict(options)
-        for name in (*_DATA_OPTIONS, *_OTHER_PATH_OPTIONS):
-            value = options.get(name)
-            if isinstance(value, str):
-                moved[name] = self._add_if_local(value, name)
-            elif value:
-                moved[name] = [entry | {"path": self._add_if_local(entry["path"], name)} for entry in value]
-        if "objective" in options:
-            moved["objective"] = self._add_code(options["objective"], "objective")
-        if factory := options.get("loader", {}).get("factory"):
-            moved["loader"] = options["loader"] | {"factory": self._add_code(factory, "loader.factory")}
-        if fork := options.get("fork"):
-            run = re.sub(r"/checkpoints/\d+/*$", "", fork)  # A checkpoint needs its run's other files.
-            moved["fork"] = self._add_if_local(run, "fork") + fork.removeprefix(run)
-        for name in filter(options.get, ("callbacks", "scores")):
-            moved[name] = [self._add_code(each, name) for each in options[name]]
-        if tasks := options.get("tasks"):
-            moved["tasks"] = [self._add_task(each) for each in tasks]
-        return moved
+    def add_options(self, options: Options) -> dict[str, Any]:
+        """Take in the files that `options` name. Return those that were set, as a worker must read them."""
+        values = flatten(options.model_dump(mode="json", exclude_unset=True), type(options))
+        if values.get("fork"):  # The parent's folder holds all that is needed of its model.
+            values.pop("model", None)
+        for name, kind in file_options(type(options)).items():
+            if values.get(name):
+                values[name] = self._add_value(values[name], kind, name)
+        return nest(values)
+
+    def _add_value(self, value: Any, kind: Named, option: str) -> Any:
+        if isinstance(value, list):
+            return [self._add_value(entry, kind, option) for entry in value]
+        if isinstance(value, dict):
+            return value | {"path": self._add_value(value["path"], kind, option)}
+        add = {Named.PATH: self._add_path, Named.CODE: self._add_code, Named.TASK: self._add_task}[kind]
+        return add(value, option)
+
+    def _add_path(self, path: str, option: str) -> str:
+        run = re.sub(r"/checkpoints/\d+/*$", "", path)  # A checkpoint needs its run's other files.
+        return self._add_if_local(run, option) + path.removeprefix(run)
 
     def _add_code(self, reference: str, option: str) -> str:
-        file, _, name = reference.rpartition(":")
-        return f"{self._add_if_local(file, option)}:{name}" if file.endswith(".py") else reference
+        source, _, name = reference.rpartition(":")
+        if source.endswith(".py"):
+            return f"{self._add_if_local(source, option)}:{name}"
+        if (package := source.partition(".")[0]).isidentifier():  # It may be in the current folder.
+            self.add(f"{package}.py")
+            self.add(f"{package}/**/*.py")
+        return reference
 
-    def _add_task(self, task: str) -> str:
+    def _add_task(self, task: str, option: str) -> str:
         """A task's name stays, and a path must still read as one."""
         if "/" not in task and not task.endswith((".yaml", ".yml")):
             return task
-        return os.path.join(".", self._add_if_local(task, "tasks"))
+        return os.path.join(".", self._add_if_local(task, option))
 
     def add(self, path: str) -> bool:
         """Take in a file, a folder or a glob. False if there is none."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from edtrainer.config.base import Options
 from edtrainer.config.yaml_file import dump_options
 from edtrainer.io.errors import UserError
 from edtrainer.launch.inputs import Inputs
@@ -36,14 +37,14 @@ class Job:
     def gather(
         cls,
         arguments: list[str],
-        options: dict[str, Any] | None,
+        options: Options | None,
         send: Sequence[str] = (),
         variables: Sequence[str] = (),
         image: str | None = None,
     ) -> Self:
-        inputs = Inputs()
+        inputs, values = Inputs(), None
         if options is not None:
-            options, arguments = inputs.add_options(options), [*arguments, "--config", CONFIG]
+            values, arguments = inputs.add_options(options), [*arguments, "--config", CONFIG]
         for path in send:
             if not inputs.add(path):
                 raise UserError(f"--send: there is nothing at {path}. Check the path.")
@@ -51,7 +52,7 @@ class Job:
             _check_variable(name)
         if image is not None and not re.fullmatch(r"\w[\w./:@-]*", image):
             raise UserError(f"--image: {image!r} is not an image's name. Give it as `docker pull` takes it.")
-        return cls(arguments, options, inputs.files, variables, image)
+        return cls(arguments, values, inputs.files, variables, image)
 
     @property
     def id(self) -> str:

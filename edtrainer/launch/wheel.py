@@ -11,6 +11,7 @@ from packaging.version import Version
 
 import edtrainer
 from edtrainer.io.errors import UserError
+from edtrainer.io.installing import install_command
 
 _WHEEL = "Wheel-Version: 1.0\nGenerator: edtrainer\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
@@ -54,7 +55,7 @@ def _distribution() -> metadata.Distribution:
     except metadata.PackageNotFoundError:
         raise UserError(
             "edtrainer runs here without being installed, so its dependencies are not known. "
-            "Run `pip install -e .` in its checkout, or pass --image."
+            f"Run `{install_command('-e', '.')}` in its checkout, or pass --image."
         ) from None
 
 

@@ -13,6 +13,7 @@ import psutil
 
 from edtrainer.data import children
 from edtrainer.io.errors import RunFailed, UserError
+from edtrainer.io.installing import install_command
 from edtrainer.io.terminal import warn
 
 MAX_RESTARTS = 3  # For each worker, in one run.
@@ -35,7 +36,7 @@ def check_tensorflow_is_installed() -> None:
     if importlib.util.find_spec("tensorflow") is None:
         raise UserError(
             "The data loader needs TensorFlow, which is not installed.\n"
-            "Run `pip install tensorflow-cpu` (on ARM machines: `pip install tensorflow`)."
+            f"Run `{install_command('tensorflow-cpu')}` (on ARM machines: tensorflow)."
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from edtrainer.data import wire
 from edtrainer.data.children import join_parent
 from edtrainer.io.errors import EdtrainerError, RunFailed, UserError
+from edtrainer.io.installing import install_command
 
 # TensorFlow imports these if it can, which doubles its time and memory. A factory may still import them.
 _IMPORTED_IF_PRESENT = ("jax", "keras", "scipy", "pandas", "h5py")
@@ -34,7 +35,8 @@ def _import_tensorflow() -> UserError | None:
     except Exception as error:
         return UserError(
             f"The data loader could not import TensorFlow ({type(error).__name__}: {error!s:.500}).\n"
-            "Repair it with `pip install --force-reinstall tensorflow-cpu` (on ARM machines: tensorflow)."
+            f"Repair it with `{install_command('--force-reinstall', 'tensorflow-cpu')}` "
+            "(on ARM machines: tensorflow)."
         )
     finally:
         os.dup2(errors, 2)

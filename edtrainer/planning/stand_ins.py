@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from edtrainer.engine.compiler import Options
 from edtrainer.io.errors import UserError
+from edtrainer.io.installing import install_command
 from edtrainer.planning.chips import GPU_MEMORY_FRACTION, Chip, Machine
 
 # With these, libtpu asks no metadata server, and accelerators that are in use are left alone.
@@ -61,14 +62,18 @@ _ARCHITECTURES = {
 
 def require_compiler(chip: Chip) -> None:
     if chip.platform == "tpu" and not importlib.util.find_spec("libtpu"):
-        raise UserError("compile: this needs the TPU compiler, but no TPU. On Linux: pip install '.[tpu]'")
+        raise UserError(
+            f"compile: this needs the TPU compiler, but no TPU. On Linux: {install_command('.[tpu]')}"
+        )
     if chip.platform == "gpu" and chip.capability not in _ARCHITECTURES:
         raise UserError(
             f"compile: the compiler must know which card {chip.name} is. Name one in --topology, or run "
             "this on the GPUs with no --topology."
         )
     if chip.platform == "gpu" and not _cuda_major():
-        raise UserError("compile: this needs the GPU compiler, but no GPU. On Linux: pip install '.[cuda13]'")
+        raise UserError(
+            f"compile: this needs the GPU compiler, but no GPU. On Linux: {install_command('.[cuda13]')}"
+        )
 
 
 def stand_ins(machine: Machine) -> list[jax.Device]:

@@ -7,6 +7,7 @@ import tempfile
 
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import is_local, write_text
+from edtrainer.io.installing import install_command
 from edtrainer.tracking.metrics_log import Record
 from edtrainer.tracking.sinks import RunInfo, Sink, scalars
 
@@ -14,7 +15,9 @@ from edtrainer.tracking.sinks import RunInfo, Sink, scalars
 class WandbSink(Sink):
     def __init__(self, project: str) -> None:
         if importlib.util.find_spec("wandb") is None:
-            raise UserError("tracking.wandb is set, but wandb is not installed. Run `pip install wandb`.")
+            raise UserError(
+                f"tracking.wandb is set, but wandb is not installed. Run `{install_command('wandb')}`."
+            )
         self._entity, _, self._project = project.rpartition("/")
         self._exit_code = 0
 

@@ -155,6 +155,8 @@ def test_a_launch_sends_a_checkpoints_run_and_the_callbacks(finished, tmp_path, 
     shutil.copytree(finished.out, "run")
     Path("watch.py").touch()
     inputs = Inputs()
-    moved = inputs.add_options({"fork": "run/checkpoints/4", "model": "m", "callbacks": ["watch.py:Watch"]})
+    moved = inputs.add_options(
+        TrainOptions.model_construct(fork="run/checkpoints/4", model="m", callbacks=["watch.py:Watch"])
+    )
     assert moved == {"fork": "run/checkpoints/4", "callbacks": ["watch.py:Watch"]}
     assert {"run/run.json", "run/checkpoints/4/progress/metadata", "watch.py"} <= inputs.files.keys()

@@ -19,15 +19,15 @@ ON_THE_CPU = """print('["cpu", "cpu", 1]')"""
 @pytest.mark.parametrize(
     ("fitted", "variables", "probe", "detail", "fix"),
     [
-        (GPU, {}, ON_THE_CPU, "JAX runs on the CPU", 'pip install "jax[cuda12]=='),
-        (TPU, {}, ON_THE_CPU, "has 4 TPU chip(s)", 'pip install "jax[tpu]=='),
+        (GPU, {}, ON_THE_CPU, "JAX runs on the CPU", "pip install 'jax[cuda12]=="),
+        (TPU, {}, ON_THE_CPU, "has 4 TPU chip(s)", "pip install 'jax[tpu]=="),
         (GPU, {"JAX_PLATFORMS": "cpu"}, ON_THE_CPU, "JAX runs on the CPU", "unset JAX_PLATFORMS"),
         (GPU, {"CUDA_VISIBLE_DEVICES": ""}, ON_THE_CPU, "JAX runs on the CPU", "unset CUDA_VISIBLE_DEVICES"),
         (Accelerator("gpu", "an old GPU", None), {}, ON_THE_CPU, "an old GPU", "driver 525"),
         (TPU, {}, "exit('The TPU is already in use by process with pid 7')", "pid 7", "sudo lsof"),
         (TPU, {}, "import time; time.sleep(60)", "did not start in 0.5 s", "run doctor on all at once"),
         (None, {}, "exit('libstdc++.so.6: cannot open shared object file')", "JAX failed", "libstdc++6"),
-        (None, {}, "import os; os.kill(os.getpid(), 9)", "exit status -9", 'pip install "jax=='),
+        (None, {}, "import os; os.kill(os.getpid(), 9)", "exit status -9", "pip install jax=="),
     ],
 )
 def test_each_fault_of_the_devices_comes_with_its_fix(

@@ -1,8 +1,11 @@
 import base64
 import glob
 import hashlib
+import importlib
 import os
 import random
+import re
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -10,9 +13,16 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
 import edtrainer
+from edtrainer.cli.main import COMMANDS
+from edtrainer.config.base import Options, leaf_options
+from edtrainer.config.generate import GenerateOptions
 from edtrainer.config.load import load_options
+from edtrainer.config.named_files import file_options
 from edtrainer.config.training import TrainOptions
+from edtrainer.io.installing import install_command
 from edtrainer.launch.job import ARCHIVE, CONFIG, Job
 from edtrainer.launch.wheel import dependency_pins, pack_wheel
 from tests.launch.cloud import awkward_text
@@ -23,14 +33,15 @@ def write(path, text):
     Path(path).write_text(text)
 
 
-def options_on_a_worker(tmp_path, monkeypatch, **given):
-    options = load_options(TrainOptions, None, {"out": "gs://bucket/run", "model": "owner/model"} | given)
-    Job.gather(["train"], options.model_dump(mode="json", exclude_unset=True), image="any").pack(tmp_path)
+def options_on_a_worker(tmp_path, monkeypatch, kind=TrainOptions, **given):
+    out = {"out": "gs://bucket/run"} if kind is TrainOptions else {}
+    options = load_options(kind, None, {"model": "owner/model"} | out | given)
+    Job.gather(["train"], options, image="any").pack(tmp_path)
     assert (tmp_path / ARCHIVE).stat().st_mode & 0o077 == 0
     with tarfile.open(tmp_path / ARCHIVE) as archive:
         archive.extractall(tmp_path / "worker", filter="data")
     monkeypatch.chdir(tmp_path / "worker/inputs")
-    return load_options(TrainOptions, CONFIG, {})
+    return load_options(kind, CONFIG, {})
 
 
 def test_each_local_path_leads_to_the_same_content_on_a_worker(tmp_path, monkeypatch):
@@ -69,6 +80,49 @@ def test_a_loader_factorys_file_is_sent(tmp_path, monkeypatch):
     options = options_on_a_worker(tmp_path, monkeypatch, loader={"factory": f"{tmp_path}/code/pipe.py:make"})
     file, _, function = options.loader.factory.rpartition(":")
     assert (Path(file).read_text(), function, os.path.isabs(file)) == ("def make(): ...", "make", False)
+
+
+def test_sinks_callbacks_scores_and_tasks_are_sent_and_names_stay(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in ("own/sink.py", "own/rows.jsonl", "watch.py", "score.py", "tasks/mine.yaml", "gsm8k/big.txt"):
+        write(path, path)
+    given = {"callbacks": ["watch:Watch"], "scores": ["stops", "score.py:f"], "tasks": ["gsm8k", "./tasks"]}
+    options = options_on_a_worker(
+        tmp_path, monkeypatch, data="a/b", tracking={"sinks": "own.sink:S"}, **given
+    )
+    assert options.model_dump(include=set(given)) == given
+    sent = {str(path) for path in Path().rglob("*.*")}
+    assert sent == {CONFIG, "own/sink.py", "watch.py", "score.py", "tasks/mine.yaml"}
+
+
+def test_a_prompt_file_is_sent_and_a_checkpoint_brings_its_run(tmp_path, monkeypatch):
+    for path in ("prompts.txt", "run/run.json", "run/checkpoints/7/weights"):
+        write(tmp_path / path, path)
+    given = {"model": f"{tmp_path}/run/checkpoints/7", "prompt_file": f"{tmp_path}/prompts.txt"}
+    options = options_on_a_worker(tmp_path, monkeypatch, GenerateOptions, **given)
+    assert Path(options.prompt_file).read_text() == "prompts.txt" and not os.path.isabs(options.prompt_file)
+    assert Path(options.model, "../../run.json").is_file() and not os.path.isabs(options.model)
+
+
+def test_every_option_whose_help_offers_a_file_says_so_in_its_type():
+    written_or_read_at_once = {"out", "cache_dir", "store_dir", "hyperparameters"}
+    offers = re.compile(r"file\.py|^An? [\w ,]{0,30}\b(file|folder|path|Hub id)\b|any form that")
+    for command in COMMANDS:
+        kind = getattr(importlib.import_module(f"edtrainer.cli.{command}"), "OPTIONS", Options)
+        offered = {name for name, field in leaf_options(kind) if offers.search(field.description)}
+        assert offered - written_or_read_at_once <= file_options(kind).keys(), "see config/named_files.py"
+
+
+@pytest.mark.parametrize("made_by_uv", [False, True])
+def test_advice_installs_into_the_running_environment(tmp_path, monkeypatch, made_by_uv):
+    write(tmp_path / "venv/pyvenv.cfg", "home = /usr/bin\n" + "uv = 0.13.15\n" * made_by_uv)
+    write(uv := tmp_path / "uv/bin/uv", "")
+    uv.chmod(0o755)
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "venv"))
+    monkeypatch.setenv("PATH", "")
+    with_uv = [str(uv), "pip", "install", "jax[tpu]", "--python", sys.executable]
+    with_pip = [sys.executable, "-m", "pip", "install", "jax[tpu]"]
+    assert shlex.split(install_command("jax[tpu]")) == (with_uv if made_by_uv else with_pip)
 
 
 def test_awkward_names_and_values_stay_as_typed(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 import edtrainer
 from edtrainer import UserError
+from edtrainer.config.data import DataOptions
 from edtrainer.launch.inputs import Inputs
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import abstract_params
@@ -116,11 +117,15 @@ def test_a_launch_sends_the_file_and_names_it_as_a_worker_finds_it(tmp_path, mon
     write_objective(tmp_path)
     monkeypatch.chdir(tmp_path / "here")
     inputs = Inputs()
-    assert inputs.add_options({"objective": "../mine.py:Mine"}) == {"objective": "_up/mine.py:Mine"}
-    assert inputs.add_options({"objective": "package.losses:Mine"}) == {"objective": "package.losses:Mine"}
+    assert inputs.add_options(DataOptions.model_construct(objective="../mine.py:Mine")) == {
+        "objective": "_up/mine.py:Mine"
+    }
+    assert inputs.add_options(DataOptions.model_construct(objective="package.losses:Mine")) == {
+        "objective": "package.losses:Mine"
+    }
     assert inputs.files == {"_up/mine.py": Path("../mine.py")}
     with pytest.raises(UserError, match="objective: there is nothing at absent.py"):
-        inputs.add_options({"objective": "absent.py:Mine"})
+        inputs.add_options(DataOptions.model_construct(objective="absent.py:Mine"))
 
 
 def test_the_data_command_shows_each_examples_fields(tmp_path):
