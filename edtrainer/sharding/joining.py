@@ -15,6 +15,7 @@ from jax._src import cloud_tpu_init, distributed
 
 from edtrainer.config.hosts import HostOptions
 from edtrainer.io.errors import EdtrainerError, UserError
+from edtrainer.io.installing import install_command
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.sharding.watchdog import LINGER_S, Watchdog, end_process
 
@@ -79,9 +80,10 @@ def find_cluster(options: HostOptions, environment: Mapping[str, str]) -> dict[s
     if {"KUBERNETES_SERVICE_HOST", "JOB_COMPLETION_INDEX"} <= environment.keys():
         if not importlib.util.find_spec("kubernetes"):
             raise UserError(
-                f"Finding this indexed Kubernetes job's pods needs `pip install kubernetes`. {_ALONE}"
+                f"To find this indexed Kubernetes job's pods, run `{install_command('kubernetes')}`; or give "
+                f"--hosts.coordinator, --hosts.count and --hosts.index. {_ALONE}"
             )
-        return {"cluster_detection_method": "k8s"}
+        return {"cluster_detection_method": None}  # JAX's detector for Kubernetes has no name to ask for.
     return None
 
 

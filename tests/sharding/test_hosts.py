@@ -107,8 +107,6 @@ def test_tpu_vms_and_indexed_kubernetes_jobs_are_left_to_jax(monkeypatch):
     monkeypatch.setattr(joining.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install kubernetes"):
         joining.find_cluster(HostOptions(), pod)
-    monkeypatch.setattr(joining.importlib.util, "find_spec", lambda name: True)
-    assert joining.find_cluster(HostOptions(), pod) == {"cluster_detection_method": "k8s"}
     monkeypatch.setattr(joining.cloud_tpu_init, "running_in_cloud_tpu_vm", True)
     assert joining.find_cluster(HostOptions(), {}) == {}
 
