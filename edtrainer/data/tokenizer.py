@@ -70,10 +70,13 @@ class Tokenizer:
         """The share of the text's characters that have no token: they are dropped, or become unknown."""
         if self.may_lose_text or self._keeps_any_text:
             return 0.0
-        lost = sum(text.count(character) for character in set(text) if not self._keeps(character))
-        if lost and all(map(self._keeps, text.split())):  # It has whole words, and not their letters.
-            return 0.0
-        return lost / (len("".join(text.split())) or 1)
+        if not isinstance(self.backend.model, tokenizers.models.WordLevel):
+            lost = sum(text.count(character) for character in set(text) if not self._keeps(character))
+        else:  # Its words do not come apart into letters, so see which become unknown.
+            encoding = self.backend.encode(text, add_special_tokens=False)
+            spans = zip(encoding.tokens, encoding.offsets, strict=True)
+            lost = sum(end - start for token, (start, end) in spans if token == self.backend.model.unk_token)
+        return lost / (sum(map(len, text.split())) or 1)
 
     @functools.cached_property
     def _keeps_any_text(self) -> bool:

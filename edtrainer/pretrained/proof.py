@@ -47,7 +47,7 @@ class Proof:
 
     def trainer_logits(self, read: ReadTensor, window_bytes: int = WINDOW_BYTES) -> np.ndarray:
         arrays = self.trainer_arrays(read, window_bytes)
-        return logits_by_layer(self._decoder(self.tuning), arrays, self._examples())
+        return logits_by_layer(self._decoder(self.tuning), arrays, self.examples())
 
     def check_model(self, folder: Path, expected: np.ndarray, is_rounded: bool = False) -> str:
         """Return a line that says what was found. `expected` are the trainer's logits."""
@@ -61,7 +61,7 @@ class Proof:
                 source.folder, source.architecture, None if is_local(folder) else RemoteSafetensors(paths)
             )
             decoder = self._decoder(Tuning())
-            found = logits_by_layer(decoder, read_layers(decoder, weights.tensor), self._examples())
+            found = logits_by_layer(decoder, read_layers(decoder, weights.tensor), self.examples())
         except UserError as error:
             _fail(folder, str(error))
         found, expected = np.nan_to_num(found), np.nan_to_num(expected)
@@ -108,7 +108,7 @@ class Proof:
         named = ", ".join(repr(own.decode([token])) for token in stops if token in range(own.size))
         return f", the same ids, {f'stops at {named}' if named else 'but no stop token'}"
 
-    def _examples(self) -> np.ndarray:
+    def examples(self) -> np.ndarray:
         """The ids of each text, and ids from all over the vocabulary."""
         config = self.architecture.config
         length = min(_LENGTH, config.max_length)
