@@ -54,7 +54,7 @@ class TuningOptions(Options):
     add_tokens: AddedTokens = option(
         None,
         "Tokens to add, such as a chat template's markers. Their embeddings start from the mean, and train "
-        "even under LoRA. `none` also leaves a template's untrained markers frozen.",
+        "even under LoRA. Default: the template's untrained markers, which `none` leaves alone.",
     )
 
     @field_validator("quantize", mode="before")

@@ -93,6 +93,14 @@ class Proof:
                 _fail(folder, f"{name} differs")
         return f"adapter read back: the same {len(tensors):,} tensors{stops}"
 
+    def stop_probability(self, logits: np.ndarray) -> float:
+        """The most that the model gives to a stop token, where the sample conversation has one."""
+        assert self.tokenizer
+        stops = trained_stops(self.tokenizer, self.chat)
+        before = logits[0, :-1][np.isin(self.examples()[0, 1:], stops)]
+        odds = np.exp(before - before.max(-1, keepdims=True))
+        return float((odds[:, stops].sum(-1) / odds.sum(-1)).max(initial=0))
+
     def _check_text(self, folder: Path, generation_file: Path) -> str:
         if not (own := self.tokenizer):
             return ""

@@ -1,8 +1,8 @@
 """Open whatever `--model` names: a Hub id, a model folder, an adapter, a run folder or one checkpoint."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from edtrainer.config.data import DEFAULT_SEQ_LEN, DataOptions
@@ -47,9 +47,9 @@ class ModelSource:
     easydel: EasyDelFiles | None = None
     # The tokens whose rows train even where the rest is frozen: added ones, and an adapter's.
     tokens: tuple[int, ...] = ()
-    # If rows were added: the model as it is stored, and the ids that are new to its tokenizer.
+    # If rows start anew: the model as it is stored, and what `NewRows` takes.
     stored: "ModelSource | None" = None
-    new_tokens: tuple[int, ...] = ()
+    new_rows: tuple[Sequence[int], Mapping[int, int | None]] = field(default_factory=lambda: ((), {}))
 
     @classmethod
     def open(cls, name: str, adapter: bool = True) -> "ModelSource":
@@ -82,20 +82,23 @@ class ModelSource:
                 "moved, correct it there."
             ) from None
         if max(config.tokens, default=0) >= base.architecture.config.vocab:
-            base = base.with_rows([], new=[max(config.tokens)])
+            base = base.with_rows({}, new=[max(config.tokens)])
         found = locate(name, VOCABULARY_FILES, "model")
         files = name if any(any(found.glob(pattern)) for pattern in VOCABULARY_FILES) else base.files
         adapted = replace(base, name=name, files=files, checkpoint=None, base=base, adapter_folder=folder)
         return replace(adapted, tokens=tuple(sorted(config.tokens)))
 
-    def with_rows(self, tokens: Sequence[int], new: Sequence[int]) -> "ModelSource":
-        """The model with a row for each of the `new` ids, in which the rows of `tokens` train."""
+    def with_rows(self, tokens: Mapping[int, int | None], new: Sequence[int]) -> "ModelSource":
+        """The model with a row for each of the `new` ids, in which the rows of `tokens` train.
+
+        `tokens` maps each to the token whose row it starts from if its own is untrained, or to None.
+        """
         trained = tuple(sorted({*self.tokens, *tokens}))
         if self.base:
             base = self.base.with_rows(tokens, new)
             return replace(self, base=base, architecture=base.architecture, tokens=trained)
         architecture = _resized(self.architecture, max(new, default=0) + 1)
-        return replace(self, architecture=architecture, tokens=trained, stored=self, new_tokens=tuple(new))
+        return replace(self, architecture=architecture, tokens=trained, stored=self, new_rows=(new, tokens))
 
     def tokenizer(self, options: DataOptions, as_transformers: bool = False) -> Tokenizer:
         """The tokenizer that `options` name, or else the model's, fitted to the model."""
@@ -139,7 +142,7 @@ class ModelSource:
         if self.base:
             return Adapted(self.base.weights(), locate(self.name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], "model"))
         if self.stored:
-            return NewRows(self.stored.weights(), self.architecture, self.new_tokens, self.tokens)
+            return NewRows(self.stored.weights(), self.architecture, *self.new_rows)
         if self.easydel:
             return TensorFiles(self.folder, self.architecture, self.easydel)
         if self.checkpoint:

@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Sequence
 
+from edtrainer.config.rows import RowShape
 from edtrainer.config.training import TrainOptions
-from edtrainer.data.markers import add_tokens, marker_ids, split_markers_warning
+from edtrainer.data.markers import add_tokens, marker_ids, split_markers_warning, turn_end
 from edtrainer.data.tokenizer import Tokenizer
-from edtrainer.io.terminal import warn
+from edtrainer.io.terminal import say, warn
 from edtrainer.models.hf.new_rows import untrained_rows
-from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.pretrained.source import ModelSource
 
 
@@ -19,27 +19,32 @@ def with_added_tokens(
     if not tokens:
         return source, tokenizer
     grown = add_tokens(tokenizer, tokens)
-    ids = grown.added_ids(tokens)
-    return source.with_rows(ids, new=[token for token in ids if token >= tokenizer.size]), grown
+    starts: dict[int, int | None] = dict.fromkeys(grown.added_ids(tokens))
+    # The mean's logit is never the largest, so that row is slow to learn. EOS's has learned to end a text.
+    if (end := turn_end(grown)) in starts.keys() - {grown.eos_id}:
+        starts[end] = grown.eos_id
+    return source.with_rows(starts, new=[token for token in starts if token >= tokenizer.size]), grown
 
 
-def check_markers(
-    options: TrainOptions, source: ModelSource, tokenizer: Tokenizer, tuning: Tuning
-) -> tuple[int, ...] | None:
+def markers_to_train(
+    options: TrainOptions, source: ModelSource, tokenizer: Tokenizer, shape: RowShape
+) -> list[str]:
     """Warn of a chat template's markers that the tokenizer lacks, or that the model never saw.
 
-    Returns the tokens whose rows must train, if `tuning` would leave untrained ones frozen.
+    Returns the untrained ones, if they are to be put right as `add_tokens` would.
     """
     if warning := split_markers_warning(tokenizer, is_borrowed=bool(options.chat_template)):
         warn(warning)
     ids = [token for token in marker_ids(tokenizer) if token not in source.tokens]
     if options.init == "random" or not (untrained := ids and untrained_rows(source.weights(), ids)):
-        return None
-    tokens = [tokenizer.decode([token]) for token in untrained]
-    stay_frozen = tuning.frozen_dtype and options.add_tokens == []
-    effect = "Frozen, they may keep it from ever stopping" if stay_frozen else "This run trains them"
-    warn(
-        f"the model has untrained embeddings for the chat template's {', '.join(tokens)}. {effect}. "
-        f"To start them from the mean, pass --add-tokens {shlex.join(tokens)}"
-    )
-    return tuple(sorted({*tuning.tokens, *untrained})) if tuning.frozen_dtype and not stay_frozen else None
+        return []
+    added = tokenizer.backend.get_added_tokens_decoder()
+    tokens = [added[token].content for token in untrained]
+    found = f"the model has untrained embeddings for the chat template's {', '.join(tokens)}"
+    # Preferences teach too little for rows that start anew.
+    if options.add_tokens is None and shape == "sft":
+        say(f"{found}, so they start anew and train. --add-tokens none leaves them as they are.")
+        return tokens
+    named = [*(options.add_tokens or ()), *tokens]
+    warn(f"{found}, so it may never stop. Pass --add-tokens {shlex.join(named)}")
+    return []

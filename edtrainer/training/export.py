@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
+from edtrainer.data.markers import turn_end
 from edtrainer.io.files import replacing_files, write_files
-from edtrainer.io.terminal import say
+from edtrainer.io.terminal import say, warn
 from edtrainer.models.hf.adapters import adapter_files, read_adapter
 from edtrainer.models.hf.export import WEIGHT_FILES, export_reads, load_carried, write_model
 from edtrainer.models.hf.merging import read_from_devices, read_merged
@@ -12,6 +13,8 @@ from edtrainer.pretrained.proof import Proof
 from edtrainer.runs.folder import RunFolder
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.training.setup import Setup
+
+_RARELY_STOPS = 0.02
 
 
 def export_run(
@@ -41,5 +44,11 @@ def export_run(
                 write_files(folder, files)
             say(proof.check_adapter(run.adapter, adapter))
         say(proof.check_model(run.model, logits))
+        is_new = proof.chat and setup.source.tokens and turn_end(setup.tokenizer) in setup.source.tokens
+        if is_new and (chance := proof.stop_probability(logits)) < _RARELY_STOPS:
+            warn(
+                f"after a sample answer, the model ends its turn with probability {chance:.1g}, so it may "
+                "not stop by itself yet. Train for more steps, or at a higher rate."
+            )
 
     hosts.from_leader(finish)

@@ -2,7 +2,7 @@
 
 import datetime
 import uuid
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from edtrainer.planning.batch_limits import check_batch_is_filled
 from edtrainer.planning.placement import Placement, place
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
-from edtrainer.pretrained.vocabulary import check_markers, with_added_tokens
+from edtrainer.pretrained.vocabulary import markers_to_train, with_added_tokens
 from edtrainer.runs.folder import TOKENIZER_VERSION, RunFolder, RunRecord
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.training.by_name import own_rates
@@ -114,11 +114,9 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     with hosts.together():
         rows, callbacks = row_spec(options.objective), load_callbacks(options.callbacks or ())
         source, tokenizer = _open_model(options, home, past)
-        source, tokenizer = with_added_tokens(source, tokenizer, options.add_tokens)
+        source, tokenizer = with_added_tokens(source, tokenizer, settled.options.add_tokens)
         seq_len = source.row_length(settled.options.seq_len)
         tuning = _tuning(settled, source, past if taken else None)
-        if past:  # Whether markers were untrained is settled at the first launch.
-            tuning = replace(tuning, tokens=tuple(past.tuning.get("tokens", ())))
         stored = None if options.init == "random" else source.frozen_dtype
         placement = place(settled.options, source.architecture.config, seq_len, tuning, stored)
     if any("strftime_now" in template for template in tokenizer.templates.values()):
@@ -131,8 +129,10 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
 
     with hosts.together():
         check_batch_is_filled(placement.batch_size, data.rows, jax.device_count())
-        if data.shape != "lm" and not past and (tokens := check_markers(options, source, tokenizer, tuning)):
-            tuning = replace(tuning, tokens=tokens)
+        is_new_chat = data.shape != "lm" and not past
+        if is_new_chat and (markers := markers_to_train(options, source, tokenizer, data.shape)):
+            source, _ = with_added_tokens(source, tokenizer, settled.fill({"add_tokens": markers}).add_tokens)
+            tuning = _tuning(settled, source, None)
             placement = place(settled.options, source.architecture.config, seq_len, tuning, stored)
         samples, date = None, settled.options.template_date or datetime.date.fromisoformat(today)
         measures = Measures(options, eval_data, rows, source, tokenizer, date)

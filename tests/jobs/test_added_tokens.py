@@ -89,7 +89,7 @@ def test_peft_loads_the_added_rows_and_transformers_stops(tuned):
 
 
 def test_new_and_untrained_rows_start_from_the_mean_and_trained_ones_stay(tmp_path):
-    source = ModelSource.open(str(base_model(tmp_path, untrained=[258, 259], vocab_size=260)))
+    source = ModelSource.open(str(base_model(tmp_path, untrained=[1, 2, 258, 259], vocab_size=260)))
     assert untrained_rows(source.weights(), [5, 257, 258]) == [258]
     grown, tokenizer = with_added_tokens(source, BYTES, ["<|eos|>", "<|pad|>", *MARKERS])
     assert tokenizer.encode("a<|im_end|>") == [97, 260] and grown.tokens == (257, 258, 259, 260)
@@ -99,6 +99,10 @@ def test_new_and_untrained_rows_start_from_the_mean_and_trained_ones_stay(tmp_pa
         for rows in slice(250, 259), slice(260, 261):
             part = rows, slice(8, 16)
             np.testing.assert_array_equal(grown.weights().tensor(name, (), part), after[part])
+
+    ends_with_pad = BYTES.with_template({"default": CHATML.replace("<|im_end|>", "<|pad|>")})
+    head = with_added_tokens(source, ends_with_pad, ["<|pad|>"])[0].weights().tensor("head", ())
+    np.testing.assert_array_equal(head[258], before[BYTES.eos_id])
 
     write_selection(tmp_path / "selection.json", {"lm_head": Rank.UP_1_2_PART}, units(source.architecture))
     options = TrainOptions(model="m", out="o", data="d", trainable=str(tmp_path / "selection.json"))
@@ -115,11 +119,13 @@ def test_markers_that_the_tokenizer_lacks_name_the_flag():
     assert split_markers_warning(add_tokens(tokenizer, MARKERS), is_borrowed=True) is None
 
 
+@pytest.mark.slow
 def test_an_untrained_marker_trains_under_lora_unasked_and_after_a_resume(tmp_path, capsys):
-    base = base_model(tmp_path / "base", untrained=[257, 260], tie_word_embeddings=True)
+    base = base_model(tmp_path / "base", untrained=[257, 260, 261], tie_word_embeddings=True)
     options = {"model": base, "data": write_rows(tmp_path / "chats.jsonl", CHATS), "lora": {"rank": 2}}
     edtrainer.train(**options, out=tmp_path / "run", steps=1)
-    assert "untrained embeddings for the chat template's <|eos|>" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "untrained embeddings for the chat template's <|eos|>" in said and "may not stop" in said
     result = edtrainer.train(**options, out=tmp_path / "run", steps=2)
     before, after = (load_file(at / "model.safetensors")[TABLES[0]] for at in (base, result.model))
     assert np.flatnonzero((before != after).any(1)).tolist() == [257]

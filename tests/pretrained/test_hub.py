@@ -15,9 +15,10 @@ from edtrainer.io.files import default_cache_path, write_files
 from edtrainer.io.hub import locate
 from edtrainer.models.hf.adapters import ADAPTER_CONFIG, AdapterConfig, adapter_files
 from edtrainer.models.tuning.tuning import Lora
-from tests.data.stand_ins import serving
+from tests.data.stand_ins import COMMIT, Hub, serving
 from tests.helpers import architecture, write_weights
 from tests.pretrained.model_hub import TOKEN, ModelHub
+from tests.processes import edtrainer_process
 
 # In a process of its own, since the client reads its address once.
 _EXPORTS = """
@@ -72,6 +73,20 @@ def test_a_revision_is_fetched_and_pushed_privately_with_a_card(tmp_path):
         path.name: path.read_bytes() for path in (tmp_path / "kept").iterdir()
     }
     assert not list(default_cache_path().glob("upload-*"))
+
+
+@pytest.mark.slow
+def test_a_data_set_is_read_at_its_revision(tmp_path):
+    class OnlyV1(Hub):
+        def answer(self, path, query, body):
+            if "/v1" in path or COMMIT in path:
+                return super().answer(path, query, body)
+            self.reply({"error": "Revision not found"}, 404, {"X-Error-Code": "RevisionNotFound"})
+
+    flags = ["data", "--data", "someone/sums", "--data-revision", "v1", "--tokenizer", "bytes", "--json"]
+    with serving(OnlyV1, {"train.jsonl": b'{"text": "a"}'}) as hub:
+        done = edtrainer_process(*flags, HF_ENDPOINT=hub.url, HF_HOME=str(tmp_path), HF_TOKEN="")
+    assert json.loads(done.stdout)["input_ids"] == [97, 257]
 
 
 def test_a_revision_becomes_part_of_the_hub_id(tmp_path):

@@ -1,7 +1,7 @@
 """Embedding rows for new tokens, and how to tell a row that was never trained."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 
 import jax
 import numpy as np
@@ -17,69 +17,83 @@ _UNTRAINED_DISTANCE = 0.05
 
 
 class NewRows(WeightSource):
-    """A model's weights, in which some rows of the embedding and the head start from their table's mean."""
+    """A model's weights, in which some rows of the embedding and the head start anew."""
 
     def __init__(
-        self, base: WeightSource, architecture: Architecture, new: Sequence[int], named: Sequence[int]
+        self,
+        base: WeightSource,
+        architecture: Architecture,
+        new: Sequence[int],
+        if_untrained: Mapping[int, int | None],
     ) -> None:
-        """Those rows are the `new` ones, any that `base` lacks, and the untrained ones among `named`."""
+        """The `new` rows, and any that `base` lacks, start from their table's mean.
+
+        A row in `if_untrained` starts anew only where it is untrained: as that other token's, or the mean.
+        """
         self.architecture, self.dtype = architecture, base.dtype
-        self._base, self._new, self._named = base, new, named
-        self._stored = base.architecture.config.vocab
+        self._base, self._new, self._stored = base, new, base.architecture.config.vocab
+        self._old = {
+            token: like for token, like in if_untrained.items() if token < self._stored and token not in new
+        }
+        self._starts = cache(self._find_starts)
 
     def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
-        if name not in self._means:
+        if name.removesuffix("_bias") not in TABLES:
             return self._base.tensor(name, index, part)
-        rows, *rest = part or (slice(None),)
+        rows, rest = (part or (slice(None),))[0], part[1:]
+        mean, starts = self._starts(name)
         ids = range(self.architecture.config.vocab)[rows]
-        mean = self._means[name][tuple(rest)]
-        table = np.tile(mean.astype(self.dtype), (len(ids), *[1] * mean.ndim))
+        table = np.full((len(ids), *mean[rest].shape), mean[rest], self.dtype)
         if kept := range(ids.start, min(ids.stop, self._stored)):
             table[: len(kept)] = self._base.tensor(name, index, (slice(kept.start, kept.stop), *rest))
-        table[np.isin(ids, self._from_mean)] = mean
+        for token in filter(ids.__contains__, starts):
+            table[ids.index(token)] = starts[token][rest]
         return table
 
     def stack(self, name: str, mesh: Mesh, dtype: str) -> jax.Array:
-        return (
-            super().stack(name, mesh, dtype) if name in self._means else self._base.stack(name, mesh, dtype)
-        )
+        is_table = name.removesuffix("_bias") in TABLES
+        return super().stack(name, mesh, dtype) if is_table else self._base.stack(name, mesh, dtype)
 
     def carried(self) -> Tensors:
         return self._base.carried()
 
-    @cached_property
-    def _means(self) -> dict[str, np.ndarray]:
-        names = [name for name in self.architecture.weights if name.removesuffix("_bias") in TABLES]
-        return {
-            name: np.asarray(sum(rows.sum(0, np.float64) for _, rows in _chunks(self._base, name)))
-            / self._stored
-            for name in names
-        }
-
-    @cached_property
-    def _from_mean(self) -> list[int]:
-        old = [token for token in self._named if token < self._stored and token not in self._new]
-        return [*self._new, *untrained_rows(self._base, old)]
+    def _find_starts(self, name: str) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """Return the table's mean, and the rows that start anew."""
+        total = sum(rows.sum(0, np.float64) for _, rows in _chunks(self._base, name))
+        mean = np.asarray(total / self._stored)
+        starts = dict.fromkeys(self._new, mean)
+        for token in _untrained_in(self._base, name, list(self._old)) if name in TABLES else ():
+            like = self._old[token]
+            starts[token] = mean if like is None else _row(self._base, name, like)
+        return mean, starts
 
 
 def untrained_rows(weights: WeightSource, ids: Sequence[int]) -> list[int]:
-    """Those of `ids` whose row is all but zero, or all but equal to that of a token outside `ids`.
+    """Those of `ids` that are untrained in the embedding or in the head."""
+    tables = TABLES & weights.architecture.weights.keys()
+    return sorted({token for name in tables for token in _untrained_in(weights, name, ids)})
+
+
+def _untrained_in(weights: WeightSource, name: str, ids: Sequence[int]) -> list[int]:
+    """Those of `ids` whose row is all but zero, or all but equal to those of several other tokens.
 
     Tokens that pretraining never saw all get the same gradients and decay, so their rows end up together.
     """
-    untrained = np.zeros(len(ids), bool)
-    for name in TABLES & weights.architecture.weights.keys() if ids else ():
-        own = np.concatenate([weights.tensor(name, (), (slice(at, at + 1),)) for at in ids]).astype(
-            np.float32
-        )
-        nearest = own_squares = np.square(own).sum(1)
-        squares = []
-        for span, rows in _chunks(weights, name):
-            squares.append(np.einsum("vd,vd->v", rows, rows))
-            distances = squares[-1][:, None] - 2 * rows @ own.T + own_squares
-            nearest = np.minimum(nearest, distances[~np.isin(span, ids)].min(0, initial=np.inf))
-        untrained |= nearest < _UNTRAINED_DISTANCE**2 * np.median(np.concatenate(squares))
+    if not ids:
+        return []
+    own = np.stack([_row(weights, name, token) for token in ids])
+    own_squares, squares, distances = np.square(own).sum(1), [], []
+    for span, rows in _chunks(weights, name):
+        squares.append(np.einsum("vd,vd->v", rows, rows))
+        distances.append((squares[-1][:, None] - 2 * rows @ own.T + own_squares)[~np.isin(span, ids)])
+    near = _UNTRAINED_DISTANCE**2 * np.median(np.concatenate(squares))
+    # One neighbour is not enough: a marker may have started as a copy of EOS.
+    untrained = (own_squares < near) | ((np.concatenate(distances) < near).sum(0) > 1)
     return [token for token, flag in zip(ids, untrained, strict=True) if flag]
+
+
+def _row(weights: WeightSource, name: str, token: int) -> np.ndarray:
+    return weights.tensor(name, (), (slice(token, token + 1),))[0].astype(np.float32)
 
 
 def _chunks(weights: WeightSource, name: str) -> Iterator[tuple[range, np.ndarray]]:
