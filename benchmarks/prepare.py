@@ -2,13 +2,15 @@
 
     python benchmarks/prepare.py peers TEXT_FILE QUESTIONS_JSONL    # 20 MB of each kind of row
     python benchmarks/prepare.py scale TEXT_FILE                    # 100 MB, then 1 GB
+    python benchmarks/prepare.py large TEXT_FILE [KIND...]          # one large file, row or chat
     python benchmarks/prepare.py plan                               # packing 10^7 examples
 
-Each run is a process of its own with empty caches. Imports and loading the tokenizer are not timed.
+Each run is a process of its own with an empty store. Only `large` times imports and loading the tokenizer.
 """
 
 import argparse
 import collections
+import contextlib
 import itertools
 import json
 import subprocess
@@ -65,6 +67,24 @@ def with_datasets(path: str, model: str, cache: str) -> Callable[[], int]:
 
 
 CONTENDERS = {"edtrainer": with_edtrainer, "datasets.map": with_datasets}
+# SmolLM2's own template prints no tools.
+WITH_TOOLS = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def peak_memory(child: subprocess.Popen[bytes]) -> int:
+    """Wait for `child`, and return the most bytes that it and its own children held together."""
+    peak = 0
+    while child.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = [parent := psutil.Process(child.pid), *parent.children(recursive=True)]
+            peak = max(peak, sum(process.memory_info().rss for process in family))
+        time.sleep(0.05)
+    return peak
 
 
 def measure(contender: str, path: Path, model: str) -> float:
@@ -72,14 +92,7 @@ def measure(contender: str, path: Path, model: str) -> float:
     with subprocess.Popen(
         [sys.executable, __file__, "one", contender, path, "--model", model], stdout=subprocess.PIPE
     ) as child:
-        peak = 0
-        while child.poll() is None:
-            try:
-                family = [parent := psutil.Process(child.pid), *parent.children(recursive=True)]
-                peak = max(peak, sum(process.memory_info().rss for process in family))
-            except psutil.NoSuchProcess:
-                pass
-            time.sleep(0.2)
+        peak = peak_memory(child)
         seconds, cpu_seconds, tokens = json.loads(child.communicate()[0])
     print(
         f"{path.name:12} {contender:13} {seconds:7.1f} s  {cpu_seconds:7.1f} s of CPU  {tokens:13,} tokens  "
@@ -113,6 +126,49 @@ def text_rows(path: str) -> list[str]:
     return [json.dumps({"text": text[start : start + 3000]}) for start in range(0, len(text), 3000)]
 
 
+def large_inputs(text: str) -> dict[str, tuple[int, Callable[[int], str]]]:
+    """For each kind of input: its usual size, and the content of a file of some size."""
+
+    def stretch(size: int) -> str:
+        return (text * (size // len(text) + 1))[:size]
+
+    def agent(calls: int) -> str:
+        turns: list[dict[str, Any]] = [{"role": "user", "content": "Read it all."}]
+        for page in range(calls):
+            turns.append({"role": "assistant", "tool_calls": [{"name": "read", "arguments": {"page": page}}]})
+            turns.append({"role": "tool", "content": text[page * 100 :][:300]})
+        return json.dumps({"messages": turns, "tools": [{"name": "read"}]})
+
+    return {
+        "text-file": (20 * 10**6, stretch),
+        "text-row": (10**6, lambda size: json.dumps({"text": stretch(size)})),
+        "chat-row": (10**6, lambda size: json.dumps({"prompt": "Go on.", "completion": stretch(size)})),
+        "tool-calls": (1000, agent),
+    }
+
+
+def time_large(text: str, kinds: list[str], model: str, scratch: Path) -> None:
+    """Run the whole command, samples included, on each kind at its usual size and at ten times that."""
+    load_tokenizer(model)
+    (scratch / "tools.jinja").write_text(WITH_TOOLS)
+    inputs = large_inputs(text)
+    for kind, factor in itertools.product(kinds or inputs, (1, 10)):
+        usual, content = inputs[kind]
+        path = scratch / ("a.txt" if kind == "text-file" else "a.jsonl")
+        path.write_text(content(usual * factor))
+        command = [sys.executable, "-m", "edtrainer", "data", "--model", model, "--data", path]
+        command += ["--store-dir", scratch / "stores", "--chat-template", scratch / "tools.jinja"]
+        before = sum(psutil.Process().cpu_times()[2:4])
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
+            peak = peak_memory(child)
+        cpu_seconds = sum(psutil.Process().cpu_times()[2:4]) - before
+        print(
+            f"{kind:10} {usual * factor:11,} {cpu_seconds:7.1f} s of CPU  peak {peak / 2**20:,.0f} MiB  "
+            f"exit status {child.returncode}",
+            flush=True,
+        )
+
+
 def time_planning(examples: int = 10**7, per_shard: int = 80_000) -> None:
     rng, rules = np.random.default_rng(0), RowRules(2048, True, "truncate")
     seconds, tokens, rows = 0.0, 0, 0
@@ -128,7 +184,7 @@ def time_planning(examples: int = 10**7, per_shard: int = 80_000) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["peers", "scale", "plan", "one"])
+    parser.add_argument("what", choices=["peers", "scale", "large", "plan", "one"])
     parser.add_argument("inputs", nargs="*")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     given = parser.parse_args()
@@ -137,6 +193,8 @@ def main() -> None:
             run_one(given.inputs[0], given.inputs[1], given.model)
         elif given.what == "plan":
             time_planning()
+        elif given.what == "large":
+            time_large(Path(given.inputs[0]).read_text(), given.inputs[1:], given.model, Path(scratch))
         elif given.what == "scale":
             for megabytes in (100, 1000):
                 path = repeated(Path(scratch, f"{megabytes}MB.jsonl"), text_rows(given.inputs[0]), megabytes)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 from typing import TYPE_CHECKING, Any
 
 from edtrainer.config.data import PrepareDataOptions
@@ -9,6 +10,7 @@ from edtrainer.config.data import PrepareDataOptions
 if TYPE_CHECKING:
     from rich.text import Text
 
+    from edtrainer.data.listing import StoredTokens
     from edtrainer.jobs.prepare_data import DataResult
 
 SUMMARY = "Tokenise data, and show where every token goes and which are targets."
@@ -27,8 +29,12 @@ def run(config: str | None, given: dict[str, Any], as_json: bool) -> None:
     result = prepare_with(options)
     if as_json:
         say("\n".join(result.describe()))
-        for example in result.iter_examples():
-            print(json.dumps(example))
+        for sides in result.stored_examples():
+            if "" in sides:
+                sys.stdout.writelines(sides[""].json_pieces())
+                print()
+            else:
+                print(json.dumps({side: tokens.listed() for side, tokens in sides.items()}))
         return
     out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     out.print(printable("\n".join([*result.describe(), f"objective: {result.objective}"])))
@@ -36,8 +42,8 @@ def run(config: str | None, given: dict[str, Any], as_json: bool) -> None:
         out.print(printable(f"\nLengths in {source['source']}, in tokens"))
         out.print("\n".join(_histogram(source["lengths"])))
     in_colour = out.color_system is not None and not out.no_color
-    for number, example in enumerate(itertools.islice(result.iter_examples(), options.samples), 1):
-        for side, part in ({"": example} if "input_ids" in example else example).items():
+    for number, sides in enumerate(itertools.islice(result.stored_examples(), options.samples), 1):
+        for side, part in sides.items():
             legend = "green" if in_colour else "in [[double brackets]]"
             out.print(f"\nExample {number}{side and ', ' + side} (targets are {legend})", style="bold")
             out.print(_sample(result, part, in_colour))
@@ -51,20 +57,20 @@ def _histogram(lengths: dict[str, int]) -> list[str]:
     ]
 
 
-def _sample(result: "DataResult", example: dict[str, list[int]], in_colour: bool) -> "Text":
+def _sample(result: "DataResult", tokens: "StoredTokens", in_colour: bool) -> "Text":
     from rich.text import Text
 
     from edtrainer.io.terminal import printable
 
-    pairs = list(zip(example["input_ids"], example["loss_mask"], strict=True))
-    half = _SAMPLE_TOKENS // 2
-    stretches = [pairs] if len(pairs) <= _SAMPLE_TOKENS else [pairs[:half], pairs[-half:]]
+    size, half = tokens.size, _SAMPLE_TOKENS // 2
     shown = []
-    for stretch in stretches:
+    for start, stop in [(0, size)] if size <= _SAMPLE_TOKENS else [(0, half), (size - half, size)]:
+        listed = tokens.listed(start, stop)
+        stretch = zip(listed["input_ids"], listed["loss_mask"], strict=True)
         shown.append(Text())
         for is_target, run_of_tokens in itertools.groupby(stretch, key=lambda pair: pair[1]):
             text = printable(result.decode([token for token, _ in run_of_tokens]))
             shown[-1].append(
                 f"[[{text}]]" if is_target and not in_colour else text, "green" if is_target else "dim"
             )
-    return Text(f"\n... {len(pairs) - _SAMPLE_TOKENS:,} more tokens ...\n", "italic").join(shown)
+    return Text(f"\n... {size - _SAMPLE_TOKENS:,} more tokens ...\n", "italic").join(shown)

@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
 
@@ -18,6 +18,13 @@ class Options(BaseModel):
     def inherited(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return values that lie beneath the `given` ones, both by dotted name."""
         return {}
+
+
+def _read_names(value: Any) -> Any:
+    return [name for name in value.split(",") if name] if isinstance(value, str) else value
+
+
+Names = Annotated[list[str] | None, BeforeValidator(_read_names)]
 
 
 def option(default: Any, description: str, *, may_change: bool = False, **limits: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, ValidationError, model_validator
 
-from edtrainer.config.base import Options, option, option_of
+from edtrainer.config.base import Names, Options, option, option_of
 from edtrainer.config.named_files import CodeOrName, Named, PathOrName
 from edtrainer.config.revision import ModelRevision, with_revision
 from edtrainer.config.tuning import AddedTokens, TuningOptions
@@ -127,6 +127,9 @@ class DataOptions(Options):
         None, "The branch, tag or commit of a Hub data set; or write owner/name@v2."
     )
     columns: Columns = _by_content(None, "Your own field names, as in question=title,answer=body.")
+    ignore_fields: Names = _by_content(
+        None, "Fields of rows or turns to pass over, such as a `label` or an `image` that has no bearing."
+    )
     tokenizer: PathOrName | None = _by_content(None, "A Hub id, a folder, or `bytes`. Default: the model's.")
     chat_template: PathOrName | None = _by_content(
         None, "`simple`, `plain`, a Jinja file, or a model to take it from. Default: the tokenizer's."

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import BeforeValidator, model_validator
 
-from edtrainer.config.base import Options, option
+from edtrainer.config.base import Names, Options, option
 from edtrainer.config.load import ConfigFile, load_options
 from edtrainer.config.named_files import PathOrName
 from edtrainer.io.errors import UserError
@@ -44,12 +44,7 @@ def _read_mapping(value: Any) -> Any:
         raise ValueError(f'Give JSON such as {{"lr": 0.1}}, or a JSON or YAML file ({cause:.200})') from None
 
 
-def _read_names(value: Any) -> Any:
-    return [name for name in value.split(",") if name] if isinstance(value, str) else value
-
-
 Values = Annotated[dict[str, Any] | None, BeforeValidator(_read_mapping)]
-Names = Annotated[list[str] | None, BeforeValidator(_read_names)]
 # pydantic keeps a deprecated method of that name.
 warnings.filterwarnings("ignore", 'Field name "schema" in "RunOptions"')
 

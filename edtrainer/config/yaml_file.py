@@ -4,7 +4,7 @@ Scalars are read as the text that was typed, and each option's own type converts
 would make `1e-4` a string, `007` the number 7 and `no` a boolean.
 """
 
-import codecs
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from typing import Any
 import yaml
 
 from edtrainer.io.errors import UserError
+from edtrainer.io.text import encoding_of
 
 VERSION = 1
 MAX_VALUES = 100_000  # Aliases let a small file expand without bound.
+_FENCED = re.compile(r"\A```\w*(\s.*)```\s*\Z", re.DOTALL)  # As it is copied from a chat or a README.
 
 
 def read_options(path: Path) -> dict[str, Any]:
@@ -23,8 +25,7 @@ def read_options(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"{path}: cannot read this config file ({error.strerror}). Check --config.") from None
     try:
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        root = yaml.compose(raw.decode("utf-16" if is_utf16 else "utf-8-sig"), yaml.SafeLoader)
+        root = yaml.compose(_FENCED.sub(r"\1", raw.decode(encoding_of(raw))), yaml.SafeLoader)
         values = {} if root is None else _Reader(path).convert(root)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1

@@ -4,12 +4,22 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-_NOTES = {
+NOTES = {
     "empty prompt": "a user's turn is empty",
     "same answers": "`chosen` and `rejected` are the same, so there is nothing to prefer",
     "text lost": "the tokenizer has no token for some characters, which are dropped or become unknown",
     "unended": "the chat template ends an answer with no end token",
     "reasoning left out": "the chat template leaves out reasoning that an assistant's turn has",
+    "turn weight": "an assistant's turn has a weight of 0, so it is no target",
+    "turn flag": "an assistant's turn is flagged as not to be trained on, so it is no target",
+    "packed": "the ids are several documents, which are kept apart",
+    "inner EOS": "the ids hold EOS before their end but no `position_ids`, so they are one document",
+    "token mask": "a mask of another name than `loss_mask` marks the targets",
+    "templated": "the prompt already holds the chat template's markers, so it is used as it is",
+    "end token": "an answer already ends with the end token, which is written once",
+    "marker": "a turn's text holds one of the chat template's markers, which becomes that token",
+    "transcripts": "`chosen` and `rejected` are Human: and Assistant: transcripts, and are read as turns",
+    "template variables": "the chat template is given the row's own variables",
 }
 
 
@@ -24,12 +34,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def defaults_taken(tally: Mapping[str, int]) -> list[str]:
-    """Say which fields took their defaults, since a misspelt column would otherwise pass unseen."""
-    return [
-        f"in {counted(count, 'row')}, `{name}` is absent or blank, so its default is used"
-        for name, count in group(tally, "default").items()
-    ]
+def remarks(tally: Mapping[str, int]) -> list[str]:
+    """Word what the user should know about the rows. A misspelt column shows as a default that was taken."""
+    notes = {NOTES[note]: count for note, count in group(tally, "note").items()}
+    for name, count in group(tally, "default").items():
+        notes[f"`{name}` is absent or blank, so its default is used"] = count
+    of_files = list(group(tally, "remark"))
+    of_files[10:] = [f"and {len(of_files) - 10:,} more such notes"] if of_files[10:] else []
+    return of_files + [f"in {counted(count, 'row')}, {note}" for note, count in notes.items()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +77,6 @@ class Account:
         notes: list[str],
     ) -> "Account":
         tokens, targets = tally.get("kept/tokens", 0), tally.get("kept/targets", 0)
-        remarks = [
-            f"in {counted(count, 'row')}, {_NOTES[note]}" for note, count in group(tally, "note").items()
-        ]
-        remarks += defaults_taken(tally)
         return cls(
             source=source,
             shapes=group(tally, "shape"),
@@ -86,7 +94,7 @@ class Account:
             lengths=dict(sorted((int(limit), count) for limit, count in group(tally, "length").items())),
             rows=rows,
             padding=1 - tokens / (rows * seq_len) if rows else 0.0,
-            notes=notes + remarks,
+            notes=notes + remarks(tally),
         )
 
     @property

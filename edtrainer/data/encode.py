@@ -1,25 +1,28 @@
 """Turn records into token ids with their targets, counting whatever is left out."""
 
-import bisect
 import collections
 import dataclasses
 import datetime
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from edtrainer.config.rows import DEFAULT_OBJECTIVES, Field, RowShape
+from edtrainer.data.conversations import Chat, Pair
 from edtrainer.data.fields import is_blank, read_fields, token_shape, with_fields, without_fields
 from edtrainer.data.masks import MaskedTemplate, Rendered
-from edtrainer.data.messages import as_text, parse_json
-from edtrainer.data.records import BadRow, Record, Skipped, TextPart, text_parts
-from edtrainer.data.shapes import PAIR, Chat, Example, Ids, Pair, read_row
+from edtrainer.data.reading import READING, WAY_ON, correction
+from edtrainer.data.records import BadRow, Record, Remark, Skipped, TextPart, Unlearnable, text_parts
+from edtrainer.data.shapes import PAIR, Example, read_row
 from edtrainer.data.template import ChatTemplate
+from edtrainer.data.templated import TemplateOnce
+from edtrainer.data.token_ids import Ids
+from edtrainer.data.tokenise import TARGET, Content, tokenise
 from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.data.values import as_text, parse_json
 from edtrainer.io.errors import UserError
-
-TARGET = np.int32(-(2**31))  # A stored token is its id, with the sign bit set if it is a target.
 
 # An example's flags.
 DOCUMENT = 1  # Every token but the first is a target, so it may be split anywhere.
@@ -28,6 +31,7 @@ CHOSEN = 4  # The next example is the rejected answer of the same pair.
 
 PLAIN_TEXT = "plain text"
 MAX_UNUSED_FIELDS = 30
+_MAX_TEMPLATES = 64  # Rows may each give the template other variables.
 
 
 class Encoded(NamedTuple):
@@ -41,7 +45,7 @@ class Encoded(NamedTuple):
 class _Draft(NamedTuple):
     """An example that is ready for the tokenizer."""
 
-    content: TextPart | Rendered | Ids
+    content: Content
     flags: int
     values: Sequence[np.ndarray] = ()  # One for each field.
 
@@ -54,7 +58,9 @@ class Encoder:
     skip_bad_rows: bool
     date: datetime.date
     fields: tuple[Field, ...] = ()  # `columns` must name each one's column.
-    _templates: dict[str, MaskedTemplate] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    # That under which the run began. If it is older, a row that it misread stops the run.
+    reading: int = READING
+    _templates: dict[str, TemplateOnce] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_templates": {}}
@@ -67,8 +73,14 @@ class Encoder:
         for record in records:
             try:
                 drafts += self._drafts(record, tally, unused)
+                if self.reading < READING and (corrected := correction(tally)):
+                    raise Unlearnable(corrected)
             except BadRow as problem:
                 message = f"{record.place}: {problem}."
+                if self.reading < READING and isinstance(problem, Unlearnable):
+                    raise UserError(
+                        f"{message}\nThe earlier release that began this run did not notice that. {WAY_ON}"
+                    ) from None
                 if not self.skip_bad_rows:
                     raise UserError(f"{message}\nFix the row, or pass --on-bad-row skip.") from None
                 tally["skipped/bad row"] += 1
@@ -91,7 +103,7 @@ class Encoder:
         if isinstance(body, BadRow):
             raise body
         if isinstance(body, Skipped):
-            tally[f"skipped/{body.reason}"] += 1
+            tally[f"{'remark' if isinstance(body, Remark) else 'skipped'}/{body.reason}"] += 1
             return []
         used: dict[str, Any] = {}
         real = None
@@ -103,12 +115,14 @@ class Encoder:
             row = parse_json(body) if isinstance(body, str) else body
             shape, example, used, left = read_row(row, self.columns, self.shape)
             self._check_shape(record, shape)
+            if isinstance(example, Skipped):
+                tally[f"skipped/{example.reason}"] += 1
+                return []
             drafts, real = self._example(example), example.real if isinstance(example, Ids) else None
             unused |= left
         self._check_text_is_kept(drafts, tally)
         if self.fields and drafts:
-            values = read_fields(used, self.fields, real)
-            drafts = [draft._replace(values=values) for draft in drafts]
+            drafts = list(_with_values(drafts, read_fields(used, self.fields, real)))
         if isinstance(body, TextPart) and body.start:  # A later part of a file is no new row.
             return drafts
         if not drafts:
@@ -120,9 +134,9 @@ class Encoder:
         tally["objective/lm" if drafts[0].flags & DOCUMENT else "objective/sft"] += 1
         if drafts[0].flags & CHOSEN:
             tally["objective/pairs"] += 1
-            tally["note/same answers"] += drafts[0].content == drafts[1].content
-        rendered = [draft.content for draft in drafts if isinstance(draft.content, Rendered)]
-        tally.update({f"note/{note}" for content in rendered for note in content.notes})
+            tally["note/same answers"] += drafts[0].content[:2] == drafts[1].content[:2]
+        noted = [draft.content for draft in drafts if not isinstance(draft.content, TextPart)]
+        tally.update({f"note/{note}" for content in noted for note in content.notes})
         return drafts
 
     def _check_text_is_kept(self, drafts: list[_Draft], tally: collections.Counter[str]) -> None:
@@ -160,7 +174,9 @@ class Encoder:
                 f"run from 0 to {self.tokenizer.size - 1}"
             )
         flags = DOCUMENT if everything or example.mask is None else 0
-        return [_Draft(example, flags)] if len(example.ids) else []
+        if example.mask is None and not len(example.cuts) and self.tokenizer.eos_id in example.ids[1:-1]:
+            example.notes.add("inner EOS")
+        return [_Draft(document, flags) for document in example.documents() if len(document.ids)]
 
     def _document(self, parts: list[TextPart]) -> list[_Draft]:
         if parts[0].start == 0 and parts[0].end == len(parts[0].text) and not parts[0].text.strip():
@@ -176,58 +192,37 @@ class Encoder:
                 "for a base model.\nPass --chat-template simple (User: and Assistant: headings), plain (the "
                 "texts joined as they are), a Jinja file, or a chat model's Hub id. The export keeps it."
             )
-        if name not in self._templates:
+        if self.shape == "lm" and "turn flag" in chat.notes:
+            raise Unlearnable(
+                "a turn is flagged as not to be trained on, and objective lm trains on every token.\n"
+                "Leave out --objective, or name the flag in --ignore-fields"
+            )
+        variables = {key: value for key, value in chat.variables.items() if key in templates[name]}
+        key = name + json.dumps(variables, default=str) if variables else name
+        if key not in self._templates:
+            if len(self._templates) >= _MAX_TEMPLATES:
+                self._templates.clear()
             special = self.tokenizer.special_tokens
-            template = ChatTemplate(templates[name], special, self.date)
-            self._templates[name] = MaskedTemplate(template, special.get("eos_token"))
-        return self._templates[name].render(*chat)
+            template = ChatTemplate(templates[name], variables | special, self.date)
+            masked = MaskedTemplate(template, special.get("eos_token"))
+            self._templates[key] = TemplateOnce(masked, special.get("bos_token"))
+        notes = chat.notes | ({"template variables"} if variables else set())
+        notes -= {"turn weight"} if self.shape == "lm" else set()
+        return self._templates[key].render(chat._replace(notes=notes))
 
     def _tokenise(self, drafts: list[_Draft]) -> Iterator[np.ndarray]:
         contents = [draft.content for draft in drafts]
-        whole = [part.text for part in contents if isinstance(part, TextPart) and _is_whole(part)]
-        placed = [part.text for part in contents if not isinstance(part, Ids) and not _is_whole(part)]
-        backend = self.tokenizer.backend
-        # Keeping offsets takes time, and a whole document needs none.
-        without_offsets = iter(backend.encode_batch_fast(whole, add_special_tokens=False))
-        with_offsets = iter(backend.encode_batch(placed, add_special_tokens=False))
-        for content, flags, _ in drafts:
-            if isinstance(content, TextPart):
-                tokens = self._part(content, next(without_offsets if _is_whole(content) else with_offsets))
-            elif isinstance(content, Rendered):
-                tokens = _with_targets(content, next(with_offsets))
-            else:
-                tokens = content.ids if content.mask is None else content.ids | (TARGET * content.mask)
-            if flags & DOCUMENT:
+        for tokens, draft in zip(tokenise(self.tokenizer, contents), drafts, strict=True):
+            if draft.flags & DOCUMENT:
                 tokens |= TARGET
             tokens[:1] &= ~TARGET  # Nothing comes before the first token to predict it.
             yield tokens
 
-    def _part(self, part: TextPart, encoding: Any) -> np.ndarray:
-        ids = encoding.ids
-        bos, eos = self.tokenizer.bos_id, self.tokenizer.eos_id
-        if part.end < len(part.text):
-            ids = ids[: _first_token_past(encoding, part.end) + 1]
-        elif eos is not None and ids[-1:] != [eos]:
-            ids.append(eos)
-        if part.start:
-            ids = ids[_first_token_past(encoding, part.start) :]
-        elif self.tokenizer.adds_bos and ids[:1] != [bos]:
-            ids.insert(0, bos)
-        return np.array(ids, np.int32)
 
-
-def _is_whole(content: TextPart | Rendered) -> bool:
-    return isinstance(content, TextPart) and content.end - content.start == len(content.text)
-
-
-def _first_token_past(encoding: Any, position: int, edge: int = 1) -> int:
-    """The first token that ends after the character `position`; with `edge` 0, that starts after it."""
-    return bisect.bisect_right(range(len(encoding)), position, key=lambda n: encoding.token_to_chars(n)[edge])
-
-
-def _with_targets(rendered: Rendered, encoding: Any) -> np.ndarray:
-    """A token is a target if any of its characters is."""
-    tokens = np.array(encoding.ids, np.int32)
-    for start, end in rendered.spans:
-        tokens[_first_token_past(encoding, start) : _first_token_past(encoding, end - 1, edge=0)] |= TARGET
-    return tokens
+def _with_values(drafts: list[_Draft], values: list[np.ndarray]) -> Iterator[_Draft]:
+    """Give each of a row's examples its fields. Packed documents share out those that are per token."""
+    start = 0
+    for draft in drafts:
+        end = start + (len(draft.content.ids) if isinstance(draft.content, Ids) else 0)
+        yield draft._replace(values=[value[start:end] if value.ndim else value for value in values])
+        start = end

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from edtrainer.config.rows import BATCH_DTYPES, Field
-from edtrainer.data.messages import as_list
+from edtrainer.data.numerals import to_number
 from edtrainer.data.records import BadRow
 from edtrainer.data.shapes import FIELDS
+from edtrainer.data.values import as_flag, as_list
 from edtrainer.io.errors import UserError
 
-_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _KINDS = {"float32": "a finite number such as 0.5", "int32": "a whole number below 2^31"}
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "int32": 2**31 - 1}
 
@@ -71,12 +71,19 @@ def _read(value: Any, field: Field, real: np.ndarray | None) -> Any:
 
 
 def _number(value: Any, field: Field) -> float:
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        # Spreadsheets in some locales write U+2212 for the minus sign.
-        given = value.strip().lower().replace("\u2212", "-") if isinstance(value, str) else value
-        number = float(_WORDS.get(given, given))
-        if abs(number) <= _LARGEST[field.dtype] and (field.dtype == "float32" or number.is_integer()):
-            return number
+    try:
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if isinstance(value, str):
+                number = to_number(value) if (flag := as_flag(value)) is None else float(flag)
+            else:
+                number = float(value)
+            if abs(number) <= _LARGEST[field.dtype] and (field.dtype == "float32" or number.is_integer()):
+                return number
+    except LookupError:
+        raise BadRow(
+            f"field `{field.name}` holds {value!r:.40}, whose mark may be for decimals or for thousands.\n"
+            "Write it with no mark between thousands, and with a number of decimals other than three"
+        ) from None
     raise BadRow(
         f"field `{field.name}` holds {value!r:.40}, and must be {_KINDS[field.dtype]}, true or false"
     )

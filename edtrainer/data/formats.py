@@ -1,27 +1,25 @@
 """Read a file's records, going by what it holds: its extension only settles doubts."""
 
-import bz2
-import codecs
-import contextlib
-import gzip
 import io
 import json
-import lzma
 import re
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import google_crc32c
 
-from edtrainer.data import tables
+from edtrainer.data import delimited, sheets, tables
+from edtrainer.data.opening import HEAD_BYTES, opened, telling_sample, unpacked, windows_remarks
+from edtrainer.data.reading import FENCE
 from edtrainer.data.records import (
+    CODE_FENCE,
     CONTEXT_CHARS,
     MAX_DEPTH,
     MAX_ROW_CHARS,
     PART_CHARS,
     BadRow,
     Record,
+    Skipped,
     bounded_lines,
     text_parts,
     too_long,
@@ -29,26 +27,20 @@ from edtrainer.data.records import (
 from edtrainer.data.sources import File
 from edtrainer.io import files
 from edtrainer.io.errors import UserError
+from edtrainer.io.text import WINDOWS, encoding_of
 
-_HEAD_BYTES = 2**16
+_ASCII_BYTES = 2**26  # How far into a table or a text the first character beyond ASCII is looked for.
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ARROW_MAGIC = {b"PAR1": "parquet", b"ARROW1\0\0": "arrow file", b"\xff\xff\xff\xff": "arrow stream"}
+_WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _NOT_DATA = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
-    b"%PDF-": "a PDF. Extract its text first",
-    b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
-}
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+    "%PDF-": "a PDF. Extract its text first",
+    "version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
 }
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 _SPREAD_OVER_LINES = re.compile(r'\s*(\[|\{[^\n]*(?<![}\s])\s*\n\s*["}\]]|\{[^\n]*[\[,]\s*\n[ \t]+\{)')
 _LIST_OF_TURNS = re.compile(r'\s*\[ ?\{ ?"(role|from)"[^\n]*\]\s*(\n|$)')
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_BETWEEN_VALUES = re.compile(rf"(?:[\s,\ufeff]+|{CODE_FENCE.pattern}|//[^\n]*\n)*+")
 _SCANNER = json.JSONDecoder(strict=False, parse_int=str)
 
 
@@ -57,35 +49,42 @@ def read(item: Any, columns: Mapping[str, str], block: int = 0, blocks: int = 1)
     if not isinstance(item, File):
         yield from tables.dataset_records(item, columns)
         return
-    with _opened(item) as raw:
+    with opened(item) as raw:
         if not raw.seekable():
             raise UserError(f"{item.path}: this server cannot send parts of a file. Download it first.")
-        head = _unpacked(raw).read(_HEAD_BYTES)
-        stream = _unpacked(raw)
+        head = unpacked(raw).read(HEAD_BYTES)
+        stream = unpacked(raw)
         if kind := next((kind for magic, kind in _ARROW_MAGIC.items() if head.startswith(magic)), None):
             seekable = stream if stream is raw or kind == "arrow stream" else io.BytesIO(stream.read())
             yield from tables.arrow_records(item.path, seekable, kind, columns, block, blocks)
             return
-        encoding = _encoding(item, head)
+        if head.startswith(_WORKBOOK_MAGIC):
+            yield from () if block else sheets.workbook_records(item.path, io.BytesIO(stream.read()), columns)
+            return
+        is_json = item.suffix in _JSON_SUFFIXES  # Its standard allows only Unicode.
+        sample = telling_sample(unpacked(raw), 0 if is_json or blocks > 1 else _ASCII_BYTES)
+        encoding, stream = encoding_of(sample, is_json), unpacked(raw)
         start = _with_unix_newlines(head.decode(encoding, "ignore"))
         kind = _kind(item, start, columns)
         if blocks > 1 and stream is raw and encoding == "utf-8-sig" and kind in ("json lines", "text"):
             read_block = _json_lines_block if kind == "json lines" else _text_block
             yield from read_block(item, raw, item.size * block // blocks, item.size * (block + 1) // blocks)
         elif block == 0:
-            # Bytes that are not UTF-8 fail only the row that holds them, and only in a field that is used.
-            errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
+            remarks = windows_remarks(item, sample) if encoding == WINDOWS else []
+            # Bytes that do not decode fail only the row that holds them, and only in a field that is used.
+            errors = "surrogateescape" if encoding in ("utf-8-sig", WINDOWS) else "surrogatepass"
             text = io.TextIOWrapper(stream, encoding, errors)
             if kind == "table":
-                yield from tables.csv_records(item, text, start, columns)
+                yield from delimited.csv_records(item, text, start, columns)
             else:
                 readers = {"json lines": _json_lines, "json": _json_values, "text": _text}
                 yield from readers[kind](item.path, text)
+            yield from remarks  # They come last, so that a stream's records keep their numbers.
 
 
 def most_blocks(file: File, columns: Mapping[str, str]) -> int:
     """Into how many parts `read` can cut a file, with records in each."""
-    with _opened(file) as raw:
+    with opened(file) as raw:
         if _ARROW_MAGIC.get(raw.read(4)) == "parquet":
             import pyarrow.parquet
 
@@ -94,15 +93,15 @@ def most_blocks(file: File, columns: Mapping[str, str]) -> int:
 
 
 def is_tfrecord(file: File) -> bool:
-    with _opened(file) as raw:
-        head = _unpacked(raw).read(12)
+    with opened(file) as raw:
+        head = unpacked(raw).read(12)
     return head[8:] == _masked_crc(head[:8])
 
 
 def tfrecords(file: File) -> Iterator[bytes]:
     """Read a TFRecord file. A record is its length, the length's checksum, its bytes and theirs."""
-    with _opened(file) as raw:
-        stream = _unpacked(raw)
+    with opened(file) as raw:
+        stream = unpacked(raw)
         while head := stream.read(12):
             size = int.from_bytes(head[:8], "little")
             if head[8:] != _masked_crc(head[:8]) or size >= 2**31:
@@ -118,65 +117,20 @@ def _masked_crc(content: bytes) -> bytes:
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
 
 
-@contextlib.contextmanager
-def _opened(file: File) -> Iterator[IO[bytes]]:
-    with files.explained(file.path, "read this file"), files.open_binary(file.path) as raw:
-        try:
-            yield raw
-        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, UnicodeDecodeError) as error:
-            raise UserError(
-                f"{file.path}: this file is cut short or damaged ({error}). Copy it again."
-            ) from None
-
-
-def _unpacked(raw: IO[bytes]) -> Any:
-    raw.seek(0)
-    magic = raw.read(10)
-    raw.seek(0)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.open(raw)
-    if magic.startswith(b"BZh") and magic.endswith(b"1AY&SY"):
-        return bz2.open(raw)
-    if magic.startswith(b"\xfd7zXZ"):
-        return lzma.open(raw)
-    if magic.startswith(b"\x28\xb5\x2f\xfd") or magic[1:4] == b"\x2a\x4d\x18":
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.CompressedInputStream(_KeptOpen(raw), "zstd"))
-    return raw
-
-
-class _KeptOpen(io.RawIOBase):
-    """pyarrow closes what it wraps, and the file is read again after its head."""
-
-    def __init__(self, raw: IO[bytes]) -> None:
-        self.read = raw.read  # type: ignore[method-assign,assignment]
-
-    def readable(self) -> bool:
-        return True
-
-
-def _encoding(file: File, head: bytes) -> str:
+def _kind(file: File, start: str, columns: Mapping[str, str]) -> str:
     for magic, what in _NOT_DATA.items():
-        if head.startswith(magic):
+        if start.startswith(magic):
             raise UserError(f"{file.path}: this is {what}.")
-    if encoding := next((name for mark, name in _BOMS.items() if head.startswith(mark)), None):
-        return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) <= max(even, odd) / 16:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > 2 + len(head) / 200 or (file.suffix in (".parquet", ".arrow") and b"\0" in head):
+    if start.count("\0") > (0 if file.suffix in (".parquet", ".arrow") else 2 + len(start) / 200):
         raise UserError(
             f"{file.path}: this is not text, and not a whole Parquet or Arrow file. Convert it to JSON Lines."
         )
-    return "utf-8-sig"
-
-
-def _kind(file: File, start: str, columns: Mapping[str, str]) -> str:
+    if file.suffix in _JSON_SUFFIXES:
+        start = start[_BETWEEN_VALUES.match(start).end() :]  # type: ignore[union-attr]
     is_json = _STARTS_AS_JSON.match(start) or (file.suffix in _JSON_SUFFIXES and start.lstrip()[:1] in "[{")
     if is_json:
         return "json" if _SPREAD_OVER_LINES.match(start) and not _LIST_OF_TURNS.match(start) else "json lines"
-    if file.suffix in (".csv", ".tsv") or tables.looks_like_table(start, columns):
+    if file.suffix in (".csv", ".tsv") or delimited.looks_like_table(start, columns):
         return "table"
     return "json lines" if file.suffix in _JSON_SUFFIXES else "text"
 
@@ -189,7 +143,8 @@ def _json_lines(path: str, text: IO[str]) -> Iterator[Record]:
 def _json_line(place: str, line: str) -> Iterator[Record]:
     # Joined files leave a BOM in the middle, and lines cut from an array keep their commas.
     if row := line.strip("\ufeff\x1a\x1e\0 \t\r\n,"):
-        yield Record(place, row, len(line))
+        is_aside = row[0] in "`/" and (row.startswith("//") or CODE_FENCE.fullmatch(row))
+        yield Record(place, Skipped(FENCE) if is_aside else row, len(line))
 
 
 def _json_lines_block(file: File, raw: IO[bytes], start: int, end: int) -> Iterator[Record]:

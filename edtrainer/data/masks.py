@@ -18,6 +18,8 @@ from edtrainer.io.errors import UserError
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode sets these aside for a program's own use.
 _MARK = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"  # How templates spell special tokens.
+_WINDOW_TURNS = 16
+_WINDOW_CHARS = 400
 
 
 class Rendered(NamedTuple):
@@ -46,6 +48,7 @@ class MaskedTemplate:
         if pieces[1::2] != ["0", "1", "2", "3"]:
             raise BadRow("it does not print each message's text once")
         after_question, after_answer, after_last_question, after_last_answer = pieces[2::2]
+        self.opening, self.closing = pieces[0], after_last_answer
         openings = [after_question, after_last_question]
         with contextlib.suppress(BadRow, IndexError):
             reasoned = [turns[0], turns[1] | {"reasoning_content": "x"}]
@@ -90,10 +93,8 @@ class MaskedTemplate:
             if "tool_calls" in messages[turn]:
                 # A next turn with no text has no mark, so `limit` lies beyond its end token too.
                 search = text.find if turn + 1 < len(messages) and turn + 1 not in ends else text.rfind
-                end = self._end_of_calls(
-                    text, ends.get(turn, start), limit, messages[: turn + 1], tools, search
-                )
-            elif (end := self._past_end_tags(text, ends[turn], limit)) == ends[turn]:
+                end = self._end_of_calls(text, ends.get(turn, start), limit, messages, turn, tools, search)
+            elif (end := self.past_end_tags(text, ends[turn], limit)) == ends[turn]:
                 notes.add("unended")
             if not start < end or start > ends.get(turn, start):
                 raise _unproved(turn)
@@ -108,16 +109,20 @@ class MaskedTemplate:
         is_unclear = follows_user and not self.prompt.strip() and marked[turn - 1]["content"][-1].isspace()
         if follows_user and not is_unclear and text.startswith(self.prompt, ends[turn - 1]):
             return ends[turn - 1] + len(self.prompt)
-        before, marks = _take_marks(self.template.render(marked[:turn], tools, prompt=True))
-        # Earlier turns may be printed differently once more follow, so compare only from the last mark on.
-        anchor = max(marks, key=marks.__getitem__, default=None)
-        prompt, start = (before, 0) if anchor is None else (before[marks[anchor] :], ends[anchor])
-        agreed = self._agreed(prompt, text[start : start + len(prompt)])
-        if not self.optional.endswith(prompt[agreed:]):
-            raise _unproved(turn)
-        return start + agreed
 
-    def _past_end_tags(self, text: str, end: int, limit: int) -> int:
+        def after_prompt(earlier: list[Message]) -> int:
+            before, marks = _take_marks(self.template.render(earlier, tools, prompt=True))
+            # Earlier turns may be printed differently once more follow, so compare from the last mark on.
+            anchor = max(marks, key=marks.__getitem__, default=None)
+            prompt, start = (before, 0) if anchor is None else (before[marks[anchor] :], ends[anchor])
+            agreed = self._agreed(prompt, text[start : start + len(prompt)])
+            if not self.optional.endswith(prompt[agreed:]):
+                raise _unproved(turn)
+            return start + agreed
+
+        return _on_first_turns(after_prompt, marked, turn)
+
+    def past_end_tags(self, text: str, end: int, limit: int) -> int:
         for _ in range(self.end_tags):
             tag = self.tag.search(text, end, limit)
             if not tag or text[end : tag.start()].strip():
@@ -131,18 +136,47 @@ class MaskedTemplate:
         start: int,
         limit: int,
         messages: list[Message],
+        turn: int,
         tools: Any,
         search: Callable[..., int],
     ) -> int:
         """Calls hold no mark, so their end token is the one that ends the conversation if it stops there."""
-        if not all(call["function"]["name"] in text[start:limit] for call in messages[-1]["tool_calls"]):
-            raise _refusal(f"leaves out the tool calls of turn {len(messages)}")
-        last = self.tag.findall(self.template.render(messages, tools)[-200:])[-1:]
-        for tag in last + self.inner_end:
-            if (found := search(tag, start, limit)) >= 0:
-                end = found + len(tag)
-                return self._past_end_tags(text, end, limit) if self.header_ends_turn else end
-        raise _unproved(len(messages) - 1)
+        if not all(call["function"]["name"] in text[start:limit] for call in messages[turn]["tool_calls"]):
+            raise _refusal(f"leaves out the tool calls of turn {turn + 1}")
+
+        def after_end_token(so_far: list[Message]) -> int:
+            last = self.tag.findall(self.template.render(so_far, tools)[-200:])[-1:]
+            for tag in last + self.inner_end:
+                if (found := search(tag, start, limit)) >= 0:
+                    end = found + len(tag)
+                    return self.past_end_tags(text, end, limit) if self.header_ends_turn else end
+            raise _unproved(turn)
+
+        return _on_first_turns(after_end_token, messages, turn + 1)
+
+
+def _on_first_turns(find: Callable[[list[Message]], int], messages: list[Message], count: int) -> int:
+    """Call `find` on a conversation's first turns, or if they are many, on a window that ends as they do.
+
+    Rendering them all for each turn would take quadratic time. `find` checks its result against the whole
+    text, so a template that the window misleads is given them all.
+    """
+    if count > _WINDOW_TURNS:
+        with contextlib.suppress(BadRow):
+            return find(_window(messages, count))
+    return find(messages[:count])
+
+
+def _window(messages: list[Message], count: int) -> list[Message]:
+    """Return the system prompt, a user's turn and the last whole exchanges, each with its text cut short."""
+    first = count - 2
+    while first > 0 and not messages[first]["content"].strip():
+        first -= 1
+    while first > 0 and messages[first]["role"] != "assistant":
+        first -= 1
+    asking = next((number for number in range(first) if messages[number]["role"] == "user"), first - 1)
+    window = messages[: asking + 1] + messages[first:count]
+    return [message | {"content": message["content"][-_WINDOW_CHARS:]} for message in window]
 
 
 def _shared(first: Sequence[str], second: Sequence[str]) -> int:

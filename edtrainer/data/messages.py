@@ -1,11 +1,12 @@
-"""Bring the turns of a conversation, in OpenAI's or ShareGPT's spelling, to one normal form."""
+"""Bring the turns of a conversation, in OpenAI's, ShareGPT's or Gemini's spelling, to one normal form."""
 
 import json
-import re
 from typing import Any
 
-from edtrainer.data.records import MAX_DEPTH, BadRow
+from edtrainer.data.controls import check_part, excluding_flag
+from edtrainer.data.records import BadRow
 from edtrainer.data.template import Message
+from edtrainer.data.values import as_json, as_list, as_object, as_text, fold, folded, parse_json
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _ROLES = {
@@ -14,151 +15,135 @@ _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
 }
-_NOT_TEXT = re.compile("[\ud800-\udfff]")
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_MEDIA_TYPES = (
+    "image",
+    "image_url",
+    "input_image",
+    "audio",
+    "audio_url",
+    "input_audio",
+    "video",
+    "video_url",
+)
+_PART_KEYS = {"type", "text", "value", "annotations", "cache_control", "logprobs", "citations"}
 
 
-class Typed(float):
-    """A JSON number that remembers its spelling, since an answer of 1.50 is not one of 1.5."""
-
-    __slots__ = ("spelling",)
-
-    def __init__(self, spelling: str) -> None:
-        self.spelling = spelling
-
-
-_DECODER = json.JSONDecoder(parse_float=Typed, strict=False)
-
-
-def parse_json(text: str, what: str = "this") -> Any:
-    try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise BadRow(f"{what} is not valid JSON ({error.msg}: character {error.pos + 1})") from None
-    except ValueError:
-        raise BadRow(f"{what} holds a number with thousands of digits") from None
-    except RecursionError:
-        raise BadRow(f"{what} is nested more than {MAX_DEPTH} levels deep") from None
-
-
-def folded(fields: dict[Any, Any]) -> dict[str, Any]:
-    """Names without case or padding. A null is an absent field: Arrow fills in every other row's."""
-    return {fold(name): value for name, value in fields.items() if value is not None}
-
-
-def fold(name: Any) -> str:
-    return str(name).strip().strip("\ufeff").lower().replace(" ", "_").replace("-", "_")
-
-
-def as_text(value: Any, field: str) -> str:
-    if isinstance(value, str):
-        if not value.isascii() and _NOT_TEXT.search(value):
-            raise BadRow(f"field `{field}` is not valid Unicode; save the file as UTF-8")
-        return value
-    if isinstance(value, int | float) and value == value:
-        return value.spelling if isinstance(value, Typed) else json.dumps(value)
-    raise BadRow(f"field `{field}` must be text, not {value!r:.60}")
-
-
-def as_list(value: Any, field: str) -> list[Any]:
-    """Spreadsheets, and Arrow's JSON type, keep lists and objects as JSON text."""
-    if isinstance(value, str):
-        value = parse_json(value, f"field `{field}`") if value.strip() else []
-    if not isinstance(value, list):
-        raise BadRow(f"field `{field}` must be a list, not {value!r:.60}")
-    return value
-
-
-def _as_object(value: Any, field: str) -> dict[str, Any]:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = parse_json(value, f"field `{field}`")
-    if not isinstance(value, dict):
-        raise BadRow(f"field `{field}` must be an object, not {value!r:.60}")
-    return value
-
-
-def _checked(value: Any, field: str, depth: int = 0) -> Any:
-    """Free-form JSON that a template will print."""
-    if depth > MAX_DEPTH:
-        raise BadRow(f"field `{field}` is nested more than {MAX_DEPTH} levels deep")
-    if isinstance(value, dict):
-        return {as_text(key, field): _checked(item, field, depth + 1) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_checked(item, field, depth + 1) for item in value]
-    return as_text(value, field) if isinstance(value, str) else value
-
-
-def read_messages(value: Any, field: str) -> list[Message]:
-    return [_message(turn, f"{field}[{number}]") for number, turn in enumerate(as_list(value, field))]
+def read_messages(value: Any, field: str, to_train: bool = True) -> list[Message]:
+    """Unless `to_train`, a turn's flags are not looked at."""
+    turns = enumerate(as_list(value, field))
+    return [message for number, turn in turns for message in _messages(turn, f"{field}[{number}]", to_train)]
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = []
-    for number, tool in enumerate(as_list(value, "tools")):
-        tool = _as_object(tool, f"tools[{number}]")
-        function = _as_object(tool.get("function", tool), f"tools[{number}].function")
-        if not isinstance(function.get("name"), str):
-            raise BadRow(f"field `tools[{number}]` has no `name`")
-        tools.append({"type": "function", "function": _checked(function, f"tools[{number}]")})
+    for number, entry in enumerate(as_list(value, "tools")):
+        field = f"tools[{number}]"
+        entry = as_object(entry, field)
+        for tool in as_list(_either(folded(entry), "function_declarations") or [entry], field):
+            tool = as_object(tool, field)
+            function = as_object(tool.get("function", tool), f"{field}.function")
+            if not isinstance(function.get("name"), str):
+                raise BadRow(f"field `{field}` has no `name`")
+            tools.append({"type": "function", "function": as_json(function, field)})
     return tools or None
 
 
-def _message(value: Any, field: str) -> Message:
-    turn = folded(_as_object(value, field))
+def read_system(value: Any) -> str:
+    """Return a system prompt that is text, or Gemini's object of parts."""
+    parts = value.get("parts", value) if isinstance(value, dict) else value
+    return "".join(_sorted_parts(parts, "system")["text"])
+
+
+def _either(fields: dict[str, Any], name: str) -> Any:
+    """Gemini writes a name in snake case or in camel case."""
+    return fields.get(name, fields.get(name.replace("_", "")))
+
+
+def _messages(value: Any, field: str, to_train: bool) -> list[Message]:
+    """Read one turn. It is several messages where its parts are the results of several calls."""
+    turn = folded(as_object(value, field))
     speaker = turn.get("role", turn.get("from"))
     if speaker is None:
         raise BadRow(f"field `{field}` has no `role` (found: {', '.join(turn)})")
-    if fold(speaker) not in _ROLES:
+    if (role := _ROLES.get(fold(speaker))) is None:
         raise BadRow(f"field `{field}` has the role {speaker!r:.60}; use system, user, assistant or tool")
     content = turn.get("content", turn.get("value"))
     calls = turn.get("tool_calls") or turn.get("function_call")
     if fold(speaker) == "function_call":
         content, calls = None, content
-    if content is None and not calls:
+    if content is None and not calls and "parts" not in turn:
         raise BadRow(f"field `{field}` has no `content` (found: {', '.join(turn)})")
-    message: Message = {
-        "role": _ROLES[fold(speaker)],
-        "content": _content(content, f"{field}.content", speaker),
-    }
-    if calls:
-        message["tool_calls"] = _calls(calls, f"{field}.tool_calls")
+    if role == "tool" and isinstance(content, list | dict) and not _is_parts(content):
+        content = _dumped(content, f"{field}.content")
+    parts = _sorted_parts(turn.get("parts", []) if content is None else content, f"{field}.content")
+    message: Message = {"role": role, "content": "".join(parts["text"])}
+    if found := (_calls(calls, f"{field}.tool_calls") if calls else []) + parts["calls"]:
+        message["tool_calls"] = found
     for name in ("name", "tool_call_id"):
         if name in turn:
             message[name] = as_text(turn[name], f"{field}.{name}")
+    if parts["reasoning"]:
+        turn = {"reasoning": "".join(parts["reasoning"])} | turn
     for name in ("reasoning", "thinking", "reasoning_content"):  # Templates read one of the last two.
         if name in turn:
             message["thinking"] = message["reasoning_content"] = as_text(turn[name], f"{field}.{name}")
-    if "weight" in turn:
-        if turn["weight"] not in (0, 1, "0", "1"):
-            raise BadRow(f"field `{field}.weight` must be 0 or 1, not {turn['weight']!r:.60}")
-        message["weight"] = int(turn["weight"])
-    return message
+    if to_train and (flag := excluding_flag(turn, role, field)):
+        message["excluded_by"] = flag
+    is_only_results = parts["results"] and not message["content"] and not found
+    return parts["results"] if is_only_results else [*parts["results"], message]
 
 
-def _content(value: Any, field: str, speaker: str) -> str:
-    if value is None:
-        return ""
-    parts = value if isinstance(value, list) else [value]
-    is_parts = bool(parts) and all(isinstance(part, dict) and "type" in part for part in parts)
-    if isinstance(value, list | dict) and not is_parts and _ROLES[fold(speaker)] == "tool":
-        return json.dumps(_checked(value, field), ensure_ascii=False, default=str)
-    texts = []
-    for part in parts:
-        if isinstance(part, dict):
-            if part.get("type", "text") not in ("text", "input_text", "output_text"):
-                raise BadRow(
-                    f"field `{field}` has a part of type {part['type']!r:.60}; only text is trained on"
-                )
-            part = part.get("text", part)
-        texts.append(as_text(part, field))
-    return "".join(texts)
+def _is_parts(result: list[Any] | dict[str, Any]) -> bool:
+    """Tell a tool's result that is content parts from one that is data with a key `type`."""
+    items = result if isinstance(result, list) else [result]
+    if not items or not all(isinstance(item, dict) and "type" in item for item in items):
+        return False
+    has_media = isinstance(result, list) and any(item["type"] in _MEDIA_TYPES for item in items)
+    return has_media or all(
+        item["type"] in _TEXT_TYPES
+        and item.keys() <= _PART_KEYS
+        and isinstance(item.get("text", item.get("value")), str)
+        for item in items
+    )
+
+
+def _dumped(value: Any, field: str) -> str:
+    return json.dumps(as_json(value, field), ensure_ascii=False, default=str)
+
+
+def _sorted_parts(content: Any, field: str) -> dict[str, list[Any]]:
+    """Sort a turn's content into texts, reasoning, tool calls and tools' results."""
+    parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "calls": [], "results": []}
+    for given in content if isinstance(content, list) else [content]:
+        if not isinstance(given, dict):
+            parts["text"].append(as_text(given, field))
+            continue
+        part = folded(given)
+        kind, text = part.get("type", "text"), part.get("text", part.get("value", part.get("thinking")))
+        check_part(part, field)
+        if call := text if kind == "tool_call" else _either(part, "function_call"):
+            parts["calls"] += _calls(call, field)
+        elif result := _either(part, "function_response"):
+            result = folded(as_object(result, field))
+            name, content = as_text(result.get("name"), field), _dumped(result.get("response"), field)
+            parts["results"].append({"role": "tool", "content": content, "name": name})
+        elif kind in ("reasoning", "thinking") or part.get("thought") is True:
+            parts["reasoning"].append(as_text(text, field))
+        elif kind in _TEXT_TYPES and text is not None:
+            parts["text"].append(as_text(text, field))
+        else:
+            what = f"of type {kind!r:.60}" if kind not in _TEXT_TYPES else f"with only {', '.join(part):.60}"
+            raise BadRow(f"field `{field}` has a part {what}; only text is trained on")
+    return parts
 
 
 def _calls(value: Any, field: str) -> list[dict[str, Any]]:
     value = parse_json(value, f"field `{field}`") if isinstance(value, str) else value
     calls = []
     for call in value if isinstance(value, list) else [value]:
-        call = folded(_as_object(call, field))
-        function = folded(_as_object(call.get("function", call), field))
+        call = folded(as_object(call, field))
+        function = folded(as_object(call.get("function", call), field))
         if "name" not in function:
             raise BadRow(f"field `{field}` has a call with no `name`")
         given = next((function[key] for key in _ARGUMENTS if key in function), None)
@@ -167,8 +152,8 @@ def _calls(value: Any, field: str) -> list[dict[str, Any]]:
                 f"field `{field}` has a call with no `arguments` (found: {', '.join(sorted(others)):.200})"
             )
         # OpenAI keeps arguments as JSON text, which templates would quote a second time.
-        arguments = _as_object(given or {}, f"{field}.arguments")
-        named = {"name": as_text(function["name"], field), "arguments": _checked(arguments, field)}
+        arguments = as_object(given or {}, f"{field}.arguments")
+        named = {"name": as_text(function["name"], field), "arguments": as_json(arguments, field)}
         identity = {"id": as_text(call["id"], field)} if "id" in call else {}
         calls.append({**identity, "type": "function", "function": named})
     return calls

@@ -9,22 +9,24 @@ from typing import Any
 from edtrainer.config.data import DataOptions, Source, TrainDataOptions
 from edtrainer.config.rows import DEFAULT_OBJECTIVES, RowShape, RowSpec
 from edtrainer.data import order
-from edtrainer.data.account import Account, counted, defaults_taken, group
+from edtrainer.data.account import Account, counted, group, remarks
 from edtrainer.data.encode import Encoder
 from edtrainer.data.plan import Plan, RowRules, plan_store
 from edtrainer.data.prepared import Factory, Prepared, Stored, Streamed
+from edtrainer.data.reading import READING
 from edtrainer.data.records import chunks
-from edtrainer.data.shapes import PAIR, check_columns
+from edtrainer.data.shapes import IGNORED, PAIR, check_columns
 from edtrainer.data.sources import Corpus, File, resolve
 from edtrainer.data.store import Store, corpus_records, open_store
 from edtrainer.data.stream_marks import stamp, stream_marks
 from edtrainer.data.tokenizer import Tokenizer, load_template, load_tokenizer
+from edtrainer.data.values import fold
 from edtrainer.io import checksums, files
 from edtrainer.io.errors import UserError
 from edtrainer.io.user_code import split_reference
 
 __all__ = ["Prepared", "prepare_evaluation", "prepare_training", "tokenizer_for"]
-_STREAM_VERSION = 1  # Raise it when the same files would give other ids. Older runs then cannot resume.
+_STREAM_VERSION = 1  # Older runs cannot resume once it is raised. For a new way to read rows, see reading.py.
 _STREAM_QUOTA = 2**20  # A stream's weights are rounded to this many parts.
 
 
@@ -42,15 +44,16 @@ def tokenizer_for(options: DataOptions, model: str | None, as_transformers: bool
 
 
 def prepare_training(
-    options: TrainDataOptions, tokenizer: Tokenizer, seq_len: int, rows: RowSpec
+    options: TrainDataOptions, tokenizer: Tokenizer, seq_len: int, rows: RowSpec, reading: int = READING
 ) -> tuple[Prepared, Prepared | None]:
-    """The data to train on, and the data to evaluate on if there is any."""
-    preparer = Preparer(options, tokenizer, seq_len, rows)
+    """The data to train on, and any to evaluate on. `reading` is that under which the run began."""
+    preparer = Preparer(options, tokenizer, seq_len, rows, reading)
     corpora = [] if options.data is None else resolve(options.data, options, options.split, held_out=False)
     # Found before any tokenising, so that a wrong path costs no time.
     held_out = _evaluation_sources(options)
     held_corpora = resolve(held_out, options, options.eval_split, held_out=True) if held_out else []
-    held_corpora = [preparer.with_columns(corpus) for corpus in held_corpora]
+    for corpus in held_corpora:
+        preparer.with_columns(corpus)
     evaluation = None
     if options.loader.factory:
         training = _from_factory(options.loader.factory, rows, tokenizer, seq_len)
@@ -118,8 +121,10 @@ def _from_factory(function: str, rows: RowSpec, tokenizer: Tokenizer, seq_len: i
 
 
 class Preparer:
-    def __init__(self, options: DataOptions, tokenizer: Tokenizer, seq_len: int, rows: RowSpec) -> None:
-        self.options, self.spec = options, rows
+    def __init__(
+        self, options: DataOptions, tokenizer: Tokenizer, seq_len: int, rows: RowSpec, reading: int = READING
+    ) -> None:
+        self.options, self.spec, self.reading = options, rows, reading
         self.tokenizer = tokenizer
         self.rules = RowRules(seq_len, options.packing, options.on_long)
         reads_clock = any("strftime_now" in source for source in tokenizer.templates.values())
@@ -131,16 +136,26 @@ class Preparer:
         """Check the corpus's columns and add one for each field, so that every format's reader keeps it."""
         names = [field.name for field in self.spec.fields]
         check_columns(corpus.columns, names)
-        return corpus._replace(columns={name: name for name in names} | corpus.columns)
+        ignored = {IGNORED + fold(name): fold(name) for name in self.options.ignore_fields or ()}
+        return corpus._replace(columns={name: name for name in names} | corpus.columns | ignored)
 
     def _encoder(self, corpus: Corpus) -> Encoder:
         skips = self.options.on_bad_row == "skip"
-        return Encoder(self.tokenizer, self.spec.shape, corpus.columns, skips, self.date, self.spec.fields)
+        shape, fields = self.spec
+        return Encoder(self.tokenizer, shape, corpus.columns, skips, self.date, fields, self.reading)
 
     def _settings(self, corpus: Corpus, on_bad_row: str) -> list[Any]:
         """All that decides the tokens, besides the files."""
         chosen = [DEFAULT_OBJECTIVES[self.spec.shape], on_bad_row, self.printed_date, *self.spec.fields]
         return [self.tokenizer.fingerprint, self.tokenizer.size, corpus.columns, *chosen]
+
+    def _stream_settings(self, corpus: Corpus) -> list[Any]:
+        if self.reading < READING:  # It passed over such fields unasked, so naming them changes nothing.
+            columns = {
+                ours: theirs for ours, theirs in corpus.columns.items() if not ours.startswith(IGNORED)
+            }
+            corpus = corpus._replace(columns=columns)
+        return self._settings(corpus, "error")
 
     def _checked_shape(self, tallies: list[Any], corpora: list[Corpus]) -> RowShape:
         """Text may be mixed into `sft` data, but cannot be all of it. Pairs mix with nothing else."""
@@ -218,7 +233,18 @@ class Preparer:
         cache = self.options.cache_path.absolute() / "shards"
         recipe = Stored([plan.shards for plan in plans], quotas, cache)
         counts = rows, examples, tokens, targets
-        return Prepared(shape, fingerprint, seq_len, recipe, accounts, notes, *counts, fields, corpora)
+        return Prepared(
+            shape,
+            fingerprint,
+            seq_len,
+            recipe,
+            accounts,
+            notes,
+            *counts,
+            fields,
+            corpora,
+            reading=self.reading,
+        )
 
     def streamed(self, corpora: list[Corpus], lanes: int) -> Prepared:
         """Prepare a stream. Only each source's first rows are read, to tell their shape and fail early."""
@@ -239,7 +265,7 @@ class Preparer:
                 f"{corpus.name}: {', '.join(group(tally, 'shape'))}; {size}, tokenised while training"
             )
             notes += [f"  {note}" for note in corpus.notes]
-            notes += [f"  at its start: {note}" for note in defaults_taken(tally)]
+            notes += [f"  at its start: {note}" for note in remarks(tally)]
         shape = self._checked_shape(tallies, corpora)
         if self.prints_today and shape != "lm":
             raise UserError(
@@ -249,7 +275,7 @@ class Preparer:
         quotas = _quotas(weights, _STREAM_QUOTA, [corpus.name for corpus in corpora])
         # A stream that stopped at a bad or long row may go on past it: the batches before are the same.
         rules = self.rules._replace(on_long=self.rules.on_long.replace("error", "truncate"))
-        contents = [[self._settings(corpus, "error"), _sample_digest(corpus.inputs)] for corpus in corpora]
+        contents = [[self._stream_settings(corpus), _sample_digest(corpus.inputs)] for corpus in corpora]
         fingerprint = checksums.digest(
             "stream", order.VERSION, _STREAM_VERSION, contents, quotas, rules, lanes
         )
@@ -267,6 +293,7 @@ class Preparer:
             notes=notes,
             fields=self.spec.fields,
             marks=stream_marks(inputs),
+            reading=self.reading,
         )
 
 

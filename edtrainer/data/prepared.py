@@ -8,6 +8,7 @@ from edtrainer.config.rows import Field, RowShape
 from edtrainer.data.account import Account
 from edtrainer.data.encode import Encoder
 from edtrainer.data.plan import RowRules, Shard
+from edtrainer.data.reading import READING
 from edtrainer.data.sources import Corpus
 
 
@@ -49,12 +50,13 @@ class Prepared:
     corpora: list[Corpus] = dataclasses.field(default_factory=list, repr=False)  # One for each account.
     # What tells a stream's files from others, beyond the fingerprint.
     marks: dict[str, str] = dataclasses.field(default_factory=dict)
+    reading: int = READING  # That under which the run began.
 
     def describe(self) -> list[str]:
         return [line for account in self.accounts for line in account.lines(self.seq_len)] + self.notes
 
     def account(self, objective: str) -> dict[str, Any]:
-        figures = ("fingerprint", "seq_len", "rows", "examples", "tokens", "targets", "notes")
+        figures = ("fingerprint", "seq_len", "rows", "examples", "tokens", "targets", "notes", "reading")
         sources = [account.as_json() for account in self.accounts]
         account = {"objective": objective} | {name: getattr(self, name) for name in figures}
         return account | {"sources": sources} | ({"marks": self.marks} if self.marks else {})

@@ -1,5 +1,6 @@
 """What readers hand to the encoder: rows as they stand in a file, each with its place."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
@@ -9,16 +10,25 @@ MAX_ROW_CHARS = 2**26
 MAX_DEPTH = 100
 PART_CHARS = 2**18
 CONTEXT_CHARS = 1024
+CODE_FENCE = re.compile(r"```\w*[ \t]*")  # As around a file that was copied from a chat or a README.
 
 
 class BadRow(Exception):
     """Why one row cannot be used. Whoever catches it knows the place."""
 
 
+class Unlearnable(BadRow):
+    """A row that could be tokenised, but would teach something other than what it says."""
+
+
 class Skipped(NamedTuple):
     """A row that is no example and no mistake, such as a title. It is counted all the same."""
 
     reason: str
+
+
+class Remark(Skipped):
+    """No row, but something that the user should know about how the file was read."""
 
 
 class TextPart(NamedTuple):

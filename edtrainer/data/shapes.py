@@ -5,142 +5,50 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from edtrainer.config.rows import RowShape
-from edtrainer.data.messages import as_list, as_text, fold, read_messages, read_tools
-from edtrainer.data.records import BadRow
-from edtrainer.data.template import Message
+from edtrainer.data import controls, conversations, token_ids
+from edtrainer.data.conversations import Chat, Fields, Pair
+from edtrainer.data.records import BadRow, Skipped
+from edtrainer.data.token_ids import Ids
+from edtrainer.data.values import as_list, as_text, fold
 from edtrainer.io.errors import UserError
 
-Fields = dict[str, Any]
-
-
-class Chat(NamedTuple):
-    messages: list[Message]
-    trained: list[int]  # The turns that are targets.
-    tools: list[dict[str, Any]] | None
-
-
-class Pair(NamedTuple):
-    chosen: Chat
-    rejected: Chat
-
-
-class Ids(NamedTuple):
-    ids: np.ndarray
-    mask: np.ndarray | None
-    real: np.ndarray  # Which of the row's `input_ids` are no padding.
-
-
 Example = str | Chat | Pair | Ids
+IGNORED = "ignored "  # In `columns`, this prefix takes a field out of every row.
 
 
-def _turns(value: Any, role: str, field: str) -> list[Message]:
-    """A field that holds either one speaker's text or messages."""
-    if isinstance(value, list | dict):
-        return read_messages(value if isinstance(value, list) else [value], field)
-    return [{"role": role, "content": as_text(value, field)}]
-
-
-def _chat(row: Fields, context: list[Message], answer: list[Message]) -> Chat:
-    """The assistant's turns in `answer` are the targets."""
-    system = as_text(row.get("system", ""), "system")
-    if system.strip() and not any(turn["role"] == "system" for turn in (context + answer)[:1]):
-        context = [{"role": "system", "content": system}, *context]
-    messages = context + answer
-    roles = [turn["role"] for turn in messages]
-    if "assistant" not in roles[len(context) :]:
-        raise BadRow(f"no assistant turn (roles found: {', '.join(dict.fromkeys(roles)) or 'none'})")
-    trained = [
-        number
-        for number, turn in enumerate(messages)
-        if number >= len(context) and turn["role"] == "assistant" and turn.get("weight", 1)
-        if turn["content"].strip() or "tool_calls" in turn
-    ]
-    return Chat(messages, trained, read_tools(row.get("tools", [])))
-
-
-def _exchange(asking: str, answering: str, row: Fields) -> Chat:
-    return _chat(row, _turns(row[asking], "user", asking), _turns(row[answering], "assistant", answering))
-
-
-def _alpaca(row: Fields) -> Chat:
-    messages = []
-    for exchange in as_list(row.get("history", []), "history"):
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise BadRow("field `history` must be a list of [instruction, output] pairs")
-        messages += _turns(exchange[0], "user", "history") + _turns(exchange[1], "assistant", "history")
-    request = [as_text(row.get(field, ""), field) for field in ("instruction", "input")]
-    messages.append({"role": "user", "content": "\n\n".join(text for text in request if text.strip())})
-    return _chat(row, [], messages + _turns(row["output"], "assistant", "output"))
-
-
-def _pair(row: Fields) -> Pair:
-    chosen, rejected = (_turns(row[field], "assistant", field) for field in ("chosen", "rejected"))
-    shared = 0
-    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
-        shared += 1
-    # Answers that repeat the prompt's turns make the `prompt` field a copy.
-    prompt = chosen[:shared]
-    if not any(turn["role"] == "user" for turn in prompt):
-        if "prompt" not in row:
-            raise BadRow("a preference pair needs a `prompt`, or two lists of messages that start alike")
-        prompt = _turns(row["prompt"], "user", "prompt") + prompt
-    return Pair(_chat(row, prompt, chosen[shared:]), _chat(row, prompt, rejected[shared:]))
-
-
-def _integers(row: Fields, field: str, size: int | None = None) -> np.ndarray:
-    values = as_list(row[field], field)
-    if not set(map(type, values)) <= {int, bool} or max(map(abs, values), default=0) >= 2**31:
-        raise BadRow(f"field `{field}` must be a list of whole numbers below 2^31")
-    if size is not None and len(values) != size:
-        raise BadRow(f"field `{field}` has {len(values)} entries, but `input_ids` has {size}")
-    return np.array(values, np.int32)
-
-
-def _ids(row: Fields) -> Ids:
-    ids = _integers(row, "input_ids")
-    masks = {field: _integers(row, field, len(ids)) for field in (*_MASKS, "attention_mask") if field in row}
-    if "labels" in row:
-        labels = _integers(row, "labels", len(ids))
-        if np.any((labels != ids) & (labels != -100)):
-            raise BadRow("field `labels` must equal `input_ids` or -100 at each place; do not shift it")
-        masks["labels"] = labels != -100
-    for field, mask in masks.items():
-        if np.any((mask != 0) & (mask != 1)):
-            raise BadRow(f"field `{field}` must hold only 0 and 1")
-    real = masks.pop("attention_mask", np.ones_like(ids)) == 1
-    return Ids(ids[real], np.all(list(masks.values()), axis=0)[real] if masks else None, real)
+class Row(NamedTuple):
+    shape: str
+    example: Example | Skipped
+    used: Fields  # By our names.
+    unused: set[str]
 
 
 class Shape(NamedTuple):
     name: str
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    read: Callable[[Fields], Example]
+    # It takes the shape's fields, and the row's others, from which it removes those that it honours.
+    read: Callable[[Fields, Fields], Example]
 
 
-_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _CHAT = ("system", "tools")
-TEXT = Shape("text", ("text",), (), lambda row: as_text(row["text"], "text"))
-IDS = Shape("token ids", ("input_ids",), ("labels", "attention_mask", *_MASKS), _ids)
-PAIR = Shape("preference pairs", ("chosen", "rejected"), ("prompt", *_CHAT), _pair)
+TEXT = Shape("text", ("text",), (), lambda row, _: as_text(row["text"], "text"))
+IDS = Shape("token ids", ("input_ids",), ("labels", "attention_mask", *token_ids.MASKS), token_ids.read)
+PAIR = Shape("preference pairs", ("chosen", "rejected"), ("prompt", *_CHAT), conversations.pair)
+MESSAGES = Shape("messages", ("messages",), _CHAT, functools.partial(conversations.whole, "messages"))
+GEMINI = Shape("Gemini", ("contents",), _CHAT, functools.partial(conversations.whole, "contents"))
 SHAPES = [
-    Shape(
-        "messages",
-        ("messages",),
-        _CHAT,
-        lambda row: _chat(row, [], read_messages(row["messages"], "messages")),
-    ),
-    Shape("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT), _alpaca),
+    MESSAGES,
+    Shape("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT), conversations.alpaca),
     *(
-        Shape(" and ".join(fields), fields, _CHAT, functools.partial(_exchange, *fields))
+        Shape(" and ".join(fields), fields, _CHAT, functools.partial(conversations.exchange, *fields))
         for fields in [("prompt", "completion"), ("question", "answer")]
     ),
     PAIR,
     IDS,
     TEXT,
+    GEMINI,
 ]
 # Other names for a field, used when the row lacks the first.
 _ALIASES = {
@@ -156,7 +64,14 @@ FIELDS = list(dict.fromkeys(field for shape in SHAPES for field in shape.require
 
 
 def may_be_used(name: str, columns: Mapping[str, str]) -> bool:
-    return fold(name) in {*FIELDS, *itertools.chain(*_ALIASES.values()), *map(fold, columns.values())}
+    mapped = (fold(theirs) for ours, theirs in columns.items() if not ours.startswith(IGNORED))
+    return fold(name) in {*FIELDS, *itertools.chain(*_ALIASES.values()), *mapped}
+
+
+def may_have_bearing(name: str, columns: Mapping[str, str]) -> bool:
+    """Whether a field that gives no row its shape may still change what is learned."""
+    name, honoured = fold(name), conversations.OTHER_FIELDS | token_ids.OTHER_FIELDS
+    return (name in honoured or controls.is_control(name)) and IGNORED + name not in columns
 
 
 def check_columns(columns: Mapping[str, str], extra: list[str]) -> None:
@@ -195,11 +110,11 @@ def candidates(
                     fields[field] = matches[0]
         if set(shape.required) <= set(fields) and set(mapped) <= {*shape.required, *shape.optional, *extra}:
             found.append((shape, fields))
-    return found
+    # Beside another shape, a field of so common a name is just a field.
+    return [(shape, fields) for shape, fields in found if shape is not GEMINI] or found
 
 
-def read_row(row: Any, columns: Mapping[str, str], wanted: RowShape) -> tuple[str, Example, Fields, set[str]]:
-    """Return the name of the row's shape, its example, the fields used (by our names), and those unused."""
+def read_row(row: Any, columns: Mapping[str, str], wanted: RowShape) -> Row:
     if isinstance(row, list) and row and isinstance(row[0], dict):
         row = {"messages": row}
     if not isinstance(row, dict):
@@ -212,13 +127,34 @@ def read_row(row: Any, columns: Mapping[str, str], wanted: RowShape) -> tuple[st
         raise BadRow(_ambiguous(list(row), found) if found else no_shape(list(row), names, columns))
     shape, fields = found[0]
     used = {field: row[name] for field, name in fields.items()}
+    if ignored := {theirs for ours, theirs in columns.items() if ours.startswith(IGNORED)}:
+        used = {field: _without(value, field, ignored) for field, value in used.items()}
+    unused = set(names).difference(fields.values())
+    others = {fold(name): row[name] for name in unused}
+    example = shape.read(used, others)
+    is_dialogue = isinstance(example, Chat | Pair)
+    skipped = controls.check_row(others, is_dialogue, shape is PAIR, shape is IDS)
     name = "ShareGPT" if fold(fields.get("messages")) == "conversations" else shape.name
-    return name, shape.read(used), used, set(names).difference(fields.values())
+    return Row(name, skipped or example, used, {name for name in unused if fold(name) in others})
+
+
+def _without(value: Any, field: str, ignored: set[str]) -> Any:
+    """Take the ignored fields out of each turn."""
+    turns = as_list(value, field) if field in ("messages", "contents") else value
+    if field == "tools" or not isinstance(turns, list):
+        return value
+    return [
+        {key: item for key, item in turn.items() if fold(key) not in ignored}
+        if isinstance(turn, dict)
+        else turn
+        for turn in turns
+    ]
 
 
 def _narrow(found: list[tuple[Shape, dict[str, str]]], row: Fields, wanted: RowShape) -> list[Any]:
     by_shape = dict(found)
-    if wanted == "pairs" and PAIR in by_shape:
+    # Beside a pair, `messages` is its prompt or a copy of the chosen side.
+    if PAIR in by_shape and (wanted == "pairs" or (wanted == "auto" and by_shape.keys() == {PAIR, MESSAGES})):
         return [(PAIR, by_shape[PAIR])]
     if IDS in by_shape:  # Tokenising with `datasets.map` leaves the text beside the ids.
         return [(IDS, by_shape[IDS])]

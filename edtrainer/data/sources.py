@@ -10,18 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edtrainer.config.data import IN_MEMORY, DataOptions, Source
+from edtrainer.data import folders
+from edtrainer.data.account import counted
+from edtrainer.data.folders import DATA_SUFFIXES, suffix_of
 from edtrainer.io import files
 from edtrainer.io.errors import UserError
 from edtrainer.io.hub import split_revision
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".text", ".md")
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-_ABOUT_THE_DATA = re.compile(r"(^|/)((readme|licen[sc]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json)$")
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev|eval",
-    "test": "test|testing",
-}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _CHECKSUM_FIELDS = ("md5Hash", "crc32c", "blob_id")
 
@@ -41,15 +36,11 @@ class Corpus(NamedTuple):
     inputs: list[Any]  # Each a File or a datasets.Dataset.
     columns: dict[str, str]
     weight: float | None
-    notes: list[str]  # What was found but not read.
+    notes: list[str]  # What was read, and what was left out.
 
     @property
     def size(self) -> int:
         return sum(item.size if isinstance(item, File) else item.data.nbytes for item in self.inputs)
-
-
-def suffix_of(path: str) -> str:
-    return os.path.splitext(_COMPRESSED.sub("", path.lower()))[1]
 
 
 def resolve(
@@ -68,6 +59,7 @@ def resolve(
         # So a glob means the same whether we expand it or the shell does.
         inputs = [item for corpus in corpora for item in corpus.inputs]
         notes = [note for corpus in corpora for note in corpus.notes]
+        inputs = _without_links(inputs, notes)
         return [Corpus(f"{first.name} and {len(corpora) - 1} more", inputs, first.columns, None, notes)]
     return corpora
 
@@ -98,7 +90,7 @@ class _Finder:
             raise UserError(
                 f"{path}: files have no split `{self.split}`. Name that split's own files instead."
             )
-        return found
+        return _without_links(found, self.notes)
 
     def _choose(self, name: str, splits: Mapping[str, Any]) -> Any:
         wanted = [self.split] if self.split else ["validation", "test"] if self.held_out else ["train"]
@@ -129,40 +121,32 @@ class _Finder:
 
     def _folder(self, folder: str, found: list[File]) -> list[File]:
         inside = {file.path[len(folder) + 1 :]: file for file in found}
-        inside = {
-            name: file
-            for name, file in inside.items()
-            if not any(part.startswith((".", "_")) for part in name.split("/"))
-        }
         if "state.json" in inside and "dataset_info.json" in inside and not self.split:
             return _saved_files(folder, inside)
         if "dataset_dict.json" in inside:
             names = {name.partition("/")[0] for name in inside if name.endswith("/state.json")}
             split = self._choose(folder, {name: name for name in sorted(names)})
             return _saved_files(f"{folder}/{split}", inside, f"{split}/")
-        inside = {name: file for name, file in inside.items() if not _ABOUT_THE_DATA.search(name.lower())}
-        data = {name: file for name, file in inside.items() if file.suffix in DATA_SUFFIXES}
+        hidden = [] if files.is_url(folder) else sorted(glob.glob("**/.*", root_dir=folder, recursive=True))
+        data, left_out = folders.data_names([*inside, *hidden])
         if not data:
             raise UserError(
                 f"{folder}: this folder holds no data files ({' '.join(DATA_SUFFIXES)}).\n"
-                f"For files with other names, give a glob: '{folder}/**/*'."
+                + "".join(f"  {note}\n" for note in left_out)
+                + f"For files with other names, give a glob: '{folder}/**/*'."
             )
-        if others := [name for name in inside if name not in data]:
-            self.notes.append(f"not read, by their extension: {len(others):,} files, such as {others[0]}")
-        splits: dict[str, list[File]] = {}
-        for name, file in data.items():
-            splits.setdefault(self._split_of(name), []).append(file)
-        if ("train" in splits and len(splits.keys() - {"other files"}) > 1) or self.split:
-            return self._choose(folder, splits)
-        return list(data.values())
-
-    def _split_of(self, name: str) -> str:
-        own = {self.split: re.escape(self.split)} if self.split and self.split not in _SPLIT_WORDS else {}
-        for part in name.split("/"):  # The outermost decides: test/train-00000.parquet is a test file.
-            for split, words in (own | _SPLIT_WORDS).items():
-                if re.search(rf"(?<![a-z])({words})(?![a-z])", part, re.IGNORECASE):
-                    return split
-        return "other files"
+        splits: dict[str, list[str]] = {}
+        for name in data:
+            splits.setdefault(folders.split_named(name, self.split), []).append(name)
+        if self.split or folders.has_splits(splits):
+            data = self._choose(folder, splits)
+            for split, others in splits.items():
+                why = "as of no split" if split == folders.NO_SPLIT else f"as split {split}"
+                left_out += [f"left out, {why}: {folders.listing(others)}"] * (others is not data)
+        taken = _without_links([inside[name] for name in data], left_out)
+        read = folders.listing([file.path[len(folder) + 1 :] for file in taken])
+        self.notes += [f"read {counted(len(taken), 'file')}: {read}", *left_out]
+        return taken
 
     def _hub(self, name: str) -> list[File]:
         """`datasets` knows which files make up a split; our readers then treat them like any others."""
@@ -182,7 +166,7 @@ class _Finder:
             ) from error
         urls = self._choose(name, {str(split): urls for split, urls in splits.items()})
         with files.explained(name, "list this data set"):
-            return [_remote_file(url, files.filesystem(url).info(url)) for url in urls]
+            return [remote_file(url, files.filesystem(url).info(url)) for url in urls]
 
 
 @contextmanager
@@ -198,6 +182,19 @@ def no_side_calls() -> Iterator[None]:
         yield
     finally:
         vars(datasets.config).update(before)
+
+
+def _without_links(found: list[Any], notes: list[str]) -> list[Any]:
+    """Keep one name of each file, its own if that is there. A name that is given twice is meant twice."""
+    paths = [item.path for item in found if isinstance(item, File) and not files.is_url(item.path)]
+    real = {path: os.path.realpath(path) for path in paths}
+    kept: dict[str, str] = {}
+    for path in sorted(real, key=lambda path: real[path] != os.path.abspath(path)):
+        kept.setdefault(real[path], path)
+    links = {path: None for path in real if kept[real[path]] != path}
+    if links:
+        notes.append(f"left out, as links to files that are read: {folders.listing(links)}")
+    return [item for item in found if not (isinstance(item, File) and item.path in links)]
 
 
 def _saved_files(folder: str, inside: dict[str, File], prefix: str = "") -> list[File]:
@@ -239,20 +236,18 @@ def _list_remote(url: str) -> tuple[list[File], bool]:
             name if files.is_url(name) else f"{protocol}://{name}": info for name, info in listing.items()
         }
         names = [name for name in sorted(urls) if urls[name]["type"] == "file"]
-        return [_remote_file(name, urls[name]) for name in names], False
+        return [remote_file(name, urls[name]) for name in names], False
     try:
         info = system.info(url)
     except FileNotFoundError:
         return [], False
     if info["type"] == "file":
-        return [_remote_file(url, info)], False
+        return [remote_file(url, info)], False
     listing, root = system.find(url, detail=True), info["name"].rstrip("/")
-    return [
-        _remote_file(url.rstrip("/") + name[len(root) :], listing[name]) for name in sorted(listing)
-    ], True
+    return [remote_file(url.rstrip("/") + name[len(root) :], listing[name]) for name in sorted(listing)], True
 
 
-def _remote_file(url: str, info: Mapping[str, Any]) -> File:
+def remote_file(url: str, info: Mapping[str, Any]) -> File:
     checksum = next((f"{name}:{info[name]}" for name in _CHECKSUM_FIELDS if info.get(name)), None)
     if not checksum and (tag := info.get("ETag") or info.get("etag")):
         checksum = f"{url}:{tag}"  # An ETag tells versions of one URL apart, and no more.

@@ -28,13 +28,15 @@ from edtrainer.data.damage import first_damaged
 from edtrainer.data.encode import CHOSEN, MAX_UNUSED_FIELDS, Encoded, Encoder
 from edtrainer.data.fields import token_shape
 from edtrainer.data.pool import parallel_map, usable_cores
+from edtrainer.data.reading import READING
 from edtrainer.data.records import Record, chunks
 from edtrainer.data.sources import Corpus, File
+from edtrainer.data.watch import Watch, local_stamp
 from edtrainer.io import checksums, files
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import say, warn
 
-VERSION = 2  # Raise it when the files change, or when the same input would give other tokens.
+VERSION = 2  # Raise it when the files change. For a new way to read rows, see reading.py.
 CHUNK_CHARS = 2**19
 BYTES_PER_PROCESS = 2**22  # Below this, starting a process costs more than it saves.
 _REMEMBER_DIGEST_ABOVE = 2**26
@@ -64,10 +66,18 @@ class Store:
 def open_store(
     corpus: Corpus, encoder: Encoder, settings: Any, shard_tokens: int, root: str, cache: Path
 ) -> Store:
-    """Find the corpus's store under `root`, or make what is missing of it."""
-    stamps = _stamps(corpus)
+    """Find the corpus's store under `root`, or make what is missing of it.
+
+    A run that began under an older reading goes on with the store that it had, if that is still whole.
+    """
+    watch = Watch(corpus)
     contents = [_content_digest(item, cache) for item in corpus.inputs]
-    key = checksums.digest(VERSION, contents, settings, shard_tokens)
+    if encoder.reading < READING:
+        store, _ = _load(f"{root.rstrip('/')}/{_key(encoder.reading, contents, settings, shard_tokens)}")
+        if store.complete:
+            return store
+        encoder = dataclasses.replace(encoder, reading=READING)
+    key = _key(READING, contents, settings, shard_tokens)
     folder = f"{root.rstrip('/')}/{key}"
     store, damaged = _load(folder)
     if store.complete:
@@ -81,15 +91,18 @@ def open_store(
             for pattern in [] if files.is_url(root) else ["*.tokens.npy.*.partial", "rows-*.json"]:
                 for leftover in Path(folder).glob(pattern):
                     leftover.unlink()
-            _fill(store, corpus, encoder, shard_tokens)
-            if _stamps(corpus) != stamps:
-                Store(folder).save()
-                raise UserError(
-                    f"{corpus.name} changed while it was being read. Run again once it is written."
-                )
+            try:
+                _fill(store, watch, encoder, shard_tokens)
+            except UserError:
+                watch.check()  # A file that is being written has rows that are cut short.
+                raise
             store.complete = True
             store.save()
     return store
+
+
+def _key(reading: int, *ingredients: Any) -> str:
+    return checksums.digest(VERSION, *([reading] if reading > 1 else []), *ingredients)
 
 
 def _load(folder: str) -> tuple[Store, str | None]:
@@ -120,18 +133,6 @@ def _locked(path: str, name: str) -> Iterator[None]:
         lock.release()
 
 
-def _stamp(path: str) -> list[int]:
-    with files.explained(path, "read this file"):
-        status = os.stat(path)
-    return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _stamps(corpus: Corpus) -> list[list[int]]:
-    return [
-        _stamp(item.path) for item in corpus.inputs if isinstance(item, File) and not files.is_url(item.path)
-    ]
-
-
 def _content_digest(item: Any, cache: Path) -> str:
     if not isinstance(item, File):
         batches = (batch for table in tables.dataset_batches(item) for batch in table.to_batches())
@@ -143,7 +144,7 @@ def _content_digest(item: Any, cache: Path) -> str:
     if files.is_url(item.path) or item.size < _REMEMBER_DIGEST_ABOVE:
         return f"{item.suffix} {checksums.digest_file(item.path)}"
     # Reading terabytes at each launch would take hours. No write leaves a file's ctime as it was.
-    note = f"{cache}/digests/{checksums.digest(os.path.abspath(item.path), _stamp(item.path))}.json"
+    note = f"{cache}/digests/{checksums.digest(os.path.abspath(item.path), local_stamp(item.path))}.json"
     if not (digest := checksums.read_record(note, str)):
         checksums.write_record(note, digest := checksums.digest_file(item.path))
     return f"{item.suffix} {digest}"
@@ -153,10 +154,10 @@ def corpus_records(corpus: Corpus) -> Iterator[Record]:
     return (record for item in corpus.inputs for record in formats.read(item, corpus.columns))
 
 
-def _fill(store: Store, corpus: Corpus, encoder: Encoder, shard_tokens: int) -> None:
-    records = itertools.islice(_with_progress(corpus_records(corpus), corpus), store.records, None)
-    processes = min(usable_cores(), -(-corpus.size // BYTES_PER_PROCESS))
-    shard = _Shard(store, shard_tokens, token_shape(encoder.fields))
+def _fill(store: Store, watch: Watch, encoder: Encoder, shard_tokens: int) -> None:
+    records = itertools.islice(_with_progress(watch.records(), watch.corpus), store.records, None)
+    processes = min(usable_cores(), -(-watch.corpus.size // BYTES_PER_PROCESS))
+    shard = _Shard(store, shard_tokens, token_shape(encoder.fields), watch)
     for encoded in parallel_map(encoder, chunks(records, CHUNK_CHARS), processes):
         shard.add(encoded)
         unused = sum(name.startswith("unused/") for name in store.tally)
@@ -171,8 +172,8 @@ def _fill(store: Store, corpus: Corpus, encoder: Encoder, shard_tokens: int) -> 
 class _Shard:
     """The shard that is being filled."""
 
-    def __init__(self, store: Store, capacity: int, shape: tuple[int, ...]) -> None:
-        self.store = store
+    def __init__(self, store: Store, capacity: int, shape: tuple[int, ...], watch: Watch) -> None:
+        self.store, self.watch = store, watch
         self.capacity = capacity
         self.shape, self.token_bytes = shape, 4 * math.prod(shape)
         self.tokens = bytearray()
@@ -197,6 +198,7 @@ class _Shard:
     def write(self) -> None:
         if not self.index:
             return
+        self.watch.check()
         self.tokens += bytes(self.token_bytes)  # The loader reads one token past each piece.
         tokens = np.frombuffer(self.tokens, np.int32).reshape(-1, *self.shape)
         index = np.frombuffer(self.index, np.int32).reshape(-1, 3)

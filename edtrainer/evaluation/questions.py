@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 from edtrainer.config.rows import RowShape, RowSpec
 from edtrainer.data import formats
+from edtrainer.data.conversations import Chat, Pair
 from edtrainer.data.encode import Encoder
 from edtrainer.data.fields import without_fields
-from edtrainer.data.messages import parse_json
+from edtrainer.data.folders import TABLE_SUFFIXES
 from edtrainer.data.prepared import Prepared, Stored
 from edtrainer.data.records import BadRow, Record, Skipped, TextPart
-from edtrainer.data.shapes import Chat, Pair, read_row
+from edtrainer.data.shapes import read_row
 from edtrainer.data.sources import Corpus
 from edtrainer.data.tables import EVERY_COLUMN
 from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.data.values import parse_json
 from edtrainer.io.files import read_array
 
 _ASKING = ("prompt", "question", "instruction")
@@ -62,8 +64,8 @@ def _stored_examples(data: Prepared) -> Counter[bytes]:
 def _read_questions(corpus: Corpus, shape: RowShape) -> Iterator[Question]:
     """Yield one for each row that has an answer. Bad rows were refused or counted with the loss's data."""
     for item in corpus.inputs:
-        is_csv = getattr(item, "suffix", "") in (".csv", ".tsv")  # Its header is found by the columns.
-        for record in formats.read(item, corpus.columns if is_csv else EVERY_COLUMN):
+        has_header = getattr(item, "suffix", "") in TABLE_SUFFIXES  # It is found by the columns.
+        for record in formats.read(item, corpus.columns if has_header else EVERY_COLUMN):
             if isinstance(record.body, TextPart):
                 break
             if isinstance(record.body, BadRow | Skipped):

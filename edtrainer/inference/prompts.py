@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from edtrainer.data import formats
-from edtrainer.data.messages import as_text, folded, parse_json, read_messages, read_tools
+from edtrainer.data.folders import TABLE_SUFFIXES
+from edtrainer.data.messages import read_messages, read_tools
 from edtrainer.data.records import BadRow, Record, Skipped, TextPart
 from edtrainer.data.sources import File
 from edtrainer.data.template import ChatTemplate
 from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.data.values import as_text, folded, parse_json
 from edtrainer.io import files
 from edtrainer.io.errors import UserError
 
@@ -30,7 +32,7 @@ def given_prompts(texts: Sequence[str], option: str) -> list[Record]:
 
 def read_prompts(path: str) -> list[Record]:
     file = File(files.expand(path), 0)
-    if file.suffix in (".csv", ".tsv", ".parquet", ".arrow"):
+    if file.suffix in (".parquet", ".arrow", *TABLE_SUFFIXES):
         raise UserError(
             f"{path}: prompts are not read from tables. Save them as JSON Lines, or one to a line."
         )
@@ -123,7 +125,9 @@ class PromptEncoder:
             text = as_text(row[field], field)
             return text, text
         messages = read_messages(
-            row[field] if is_conversation else [{"role": "user", "content": row[field]}], field
+            row[field] if is_conversation else [{"role": "user", "content": row[field]}],
+            field,
+            to_train=False,
         )
         if messages and messages[-1]["role"] == "assistant":
             messages.pop()

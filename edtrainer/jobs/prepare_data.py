@@ -4,21 +4,16 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from edtrainer.config.base import only_in
 from edtrainer.config.data import DEFAULT_SEQ_LEN, PrepareDataOptions
 from edtrainer.config.load import ConfigFile, load_options
-from edtrainer.config.rows import Field
 from edtrainer.config.training import TrainOptions
-from edtrainer.data.encode import CHOSEN, CONTINUES, TARGET
-from edtrainer.data.fields import without_fields
+from edtrainer.data.listing import StoredTokens, stored_examples
 from edtrainer.data.markers import add_tokens, split_markers_warning
 from edtrainer.data.prepare import Prepared, Preparer, tokenizer_for
 from edtrainer.data.sources import resolve
 from edtrainer.data.store import Store
 from edtrainer.data.tokenizer import Tokenizer, read_model_config
-from edtrainer.io import files
 from edtrainer.io.hub import locate
 from edtrainer.io.terminal import warn
 from edtrainer.objectives.registry import objective_name, row_spec
@@ -48,13 +43,12 @@ class DataResult:
 
         A preference pair has those under `chosen` and `rejected`.
         """
-        examples = (example for store in self._stores for example in _whole_examples(store))
-        fields = self._prepared.fields
-        for tokens, flags in examples:
-            if flags & CHOSEN:
-                yield {"chosen": _listed(tokens, fields), "rejected": _listed(next(examples)[0], fields)}
-            else:
-                yield _listed(tokens, fields)
+        for sides in self.stored_examples():
+            listed = {side: tokens.listed() for side, tokens in sides.items()}
+            yield listed.get("", listed)
+
+    def stored_examples(self) -> Iterator[dict[str, StoredTokens]]:
+        return stored_examples(self._stores, self._prepared.fields)
 
 
 def prepare_data(config: ConfigFile = None, **options: Any) -> DataResult:
@@ -91,25 +85,3 @@ def _default_seq_len(model: str | None) -> int:
     config = read_model_config(locate(model, ["config.json"], "model")) if model else {}
     limit = config.get("max_position_embeddings") or config.get("n_positions")
     return min(limit, DEFAULT_SEQ_LEN) if isinstance(limit, int) and limit >= 2 else DEFAULT_SEQ_LEN
-
-
-def _whole_examples(store: Store) -> Iterator[tuple[np.ndarray, int]]:
-    parts: list[np.ndarray] = []
-    for digest, _ in store.shards:
-        tokens, start = files.read_array(store.path(digest, "tokens")), 0
-        for size, _, flags in files.read_array(store.path(digest, "index")).tolist():
-            # The part before already holds this part's first token, as a target.
-            parts.append(tokens[start + bool(parts) : start + size])
-            start += size
-            if not flags & CONTINUES:
-                yield np.concatenate(parts), flags
-                parts = []
-
-
-def _listed(stored: np.ndarray, fields: tuple[Field, ...]) -> dict[str, Any]:
-    tokens = without_fields(stored)
-    example = {"input_ids": (tokens & ~TARGET).tolist(), "loss_mask": (tokens < 0).astype(int).tolist()}
-    for column, field in enumerate(fields, 1):
-        values = stored[:, column].view(field.dtype).tolist()
-        example[field.name] = values if field.per_token or not values else values[0]
-    return example

@@ -14,7 +14,9 @@ from edtrainer.io.terminal import warn
 
 # A Hub id or a built-in name, unless it ends as a file's name does.
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|te?xt|md|gz|zst|bz2|xz|jinja|py|ya?ml)$")
+_FILE_ENDING = re.compile(
+    r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|xlsx|te?xt|md|gz|zst|bz2|xz|jinja|py|ya?ml)$"
+)
 _NEVER_SENT = {".git", "__pycache__"}
 _OUTSIDE = {"/": "_root", "//": "_root", "..": "_up"}
 

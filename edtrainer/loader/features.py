@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from edtrainer.data import formats
-from edtrainer.data.messages import parse_json
-from edtrainer.data.records import BadRow, Skipped, TextPart
+from edtrainer.data.folders import TABLE_SUFFIXES
+from edtrainer.data.records import BadRow, Remark, Skipped, TextPart
 from edtrainer.data.sources import File, list_files
 from edtrainer.data.tables import EVERY_COLUMN
+from edtrainer.data.values import parse_json
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
 
@@ -138,7 +139,7 @@ def _as_bytes(value: np.ndarray) -> np.ndarray:
 def _rows(file: File, names: Iterable[str] | None, report: bool = False) -> Iterator[tuple[str, Row]]:
     """Each value has at least one axis. One that is empty or null is left out."""
     wanted = None if names is None else set(names)
-    is_text = file.suffix in (".csv", ".tsv")
+    is_text = file.suffix in TABLE_SUFFIXES
     for place, fields in _examples(file) if formats.is_tfrecord(file) else _table_rows(file, report):
         values = {name: value for name, value in fields.items() if wanted is None or name in wanted}
         arrays = {name: _array(value, is_text) for name, value in values.items() if value not in (None, "")}
@@ -176,7 +177,7 @@ def _examples(file: File) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _table_rows(file: File, report: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    skipped = 0
+    skipped, doubts = 0, {}
     for place, body, _ in formats.read(file, EVERY_COLUMN):
         try:
             row = parse_json(body) if isinstance(body, str) else body
@@ -185,16 +186,24 @@ def _table_rows(file: File, report: bool) -> Iterator[tuple[str, dict[str, Any]]
         if isinstance(row, TextPart):
             if text := row.text[row.start : row.end]:
                 yield place, {"text": text}
+        elif isinstance(row, Remark):
+            doubts[row.reason] = row.reason
         elif isinstance(row, Skipped):
             skipped += 1
         elif isinstance(row, dict):
+            for name, cell in row.items() if report else ():
+                if getattr(cell, "mark", ".") != "." and "." in cell:
+                    doubt = "its point is not taken to mark thousands. If it does, take it out"
+                    doubts.setdefault(name, f"{place}: `{name}` is {cell}, and {doubt}.")
             yield place, row
         else:
             raise UserError(
                 f"{place}: {row if isinstance(row, BadRow) else 'this is no object'}. Fix the row."
             )
+    for doubt in doubts.values() if report else ():
+        warn(doubt)
     if skipped and report:
-        warn(f"{file.path}: skipped {skipped:,} of its rows, which are titles or the header again")
+        warn(f"{file.path}: skipped {skipped:,} of its rows, which are titles, totals or the header again")
 
 
 def _shuffled(rows: Iterator[Row], rng: random.Random) -> Iterator[Row]:

@@ -14,6 +14,7 @@ from edtrainer.config.base import flag, leaf_options, may_change
 from edtrainer.config.load import flatten
 from edtrainer.config.steering import step_ranges
 from edtrainer.config.training import TrainOptions
+from edtrainer.data.reading import changed_reading
 from edtrainer.data.stream_marks import is_same_stream
 from edtrainer.io.errors import UserError
 from edtrainer.runs.folder import RunRecord
@@ -114,7 +115,8 @@ def check_same_run(earlier: RunRecord, now: RunRecord, out: str, moves_decay: bo
     if not causes and now.model_settings != earlier.model_settings:
         causes.append("the config.json of the model (--model) has changed")
     if not causes and now.data_fingerprint != earlier.data_fingerprint:
-        causes.append("the data (--data), or the tokenizer (--tokenizer) or its template, is different")
+        cause = "the data (--data), or the tokenizer (--tokenizer) or its template, is different"
+        causes.append(cause + changed_reading(earlier.data_account, now.data_account))
     if not causes and not is_same_stream(*(run.data_account.get("marks", {}) for run in (earlier, now))):
         causes.append("a streamed file (--data) has been replaced or edited")
     if not causes and now.tuning != earlier.tuning:

@@ -10,6 +10,7 @@ import jax
 from edtrainer import __version__
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.prepare import Prepared, prepare_training
+from edtrainer.data.reading import READING, reading_of
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.evaluation.measures import Measures
 from edtrainer.io.errors import UserError
@@ -125,7 +126,8 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     if hosts.count > 1 and not (options.store_dir or options.cache_dir):
         # The run folder is the one place that all hosts are known to share.
         preparing = preparing.model_copy(update={"store_dir": str(run.store)})
-    data, eval_data = hosts.leader_first(lambda: prepare_training(preparing, tokenizer, seq_len, rows))
+    began = reading_of(earlier.data_account) if earlier else READING
+    data, eval_data = hosts.leader_first(lambda: prepare_training(preparing, tokenizer, seq_len, rows, began))
 
     with hosts.together():
         check_batch_is_filled(placement.batch_size, data.rows, jax.device_count())

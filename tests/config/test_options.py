@@ -13,10 +13,10 @@ def load(tmp_path, text, encoding="utf-8", **given):
     return load_options(TrainOptions, tmp_path / "run.yaml", given)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_values_mean_what_was_typed(tmp_path, encoding, newline):
-    options = load(tmp_path, YAML.replace("\n", newline), encoding)
+    options = load(tmp_path, f"```yaml\n{YAML}# café\n```\n".replace("\n", newline), encoding)
     assert (options.out, options.epochs, options.packing, options.optimizer.lr) == ("007", 2, False, 1e-4)
 
 

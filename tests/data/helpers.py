@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+import io
 import json
 import random
+import zipfile
 from pathlib import Path
+from xml.sax.saxutils import escape
 
 import numpy as np
 import tokenizers
@@ -58,6 +61,33 @@ def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def workbook(**sheets):
+    """The bytes of an .xlsx file, from each sheet's rows."""
+
+    def cell(value):
+        if isinstance(value, str):
+            return f'<c t="inlineStr"><is><t xml:space="preserve">{escape(value)}</t></is></c>'
+        return f'<c t="b"><v>{value:d}</v></c>' if isinstance(value, bool) else f"<c><v>{value}</v></c>"
+
+    kinds, content = "http://schemas.openxmlformats.org/officeDocument/2006/relationships", io.BytesIO()
+    link = '<Relationship Id="{0}" Type="%s/{1}" Target="{2}"/>' % kinds  # noqa: UP031
+    with zipfile.ZipFile(content, "w") as archive:
+        listed = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
+        links = "".join(link.format(name, "worksheet", f"worksheets/{name}.xml") for name in sheets)
+        book = link.format("book", "officeDocument", "xl/workbook.xml")
+        archive.writestr("_rels/.rels", f"<Relationships>{book}</Relationships>")
+        archive.writestr(
+            "xl/workbook.xml", f'<workbook xmlns:r="{kinds}"><sheets>{listed}</sheets></workbook>'
+        )
+        archive.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        for name, rows in sheets.items():
+            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            archive.writestr(
+                f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{data}</sheetData></worksheet>"
+            )
+    return content.getvalue()
 
 
 def prepare(data, **options):

@@ -14,7 +14,17 @@ from edtrainer import UserError
 from edtrainer.data import formats, records
 from edtrainer.data.sources import File
 from edtrainer.io import files
-from tests.data.helpers import CHATML, EOS, examples, questions, sentence, turns, write_jsonl
+from tests.data.helpers import (
+    CHATML,
+    EOS,
+    examples,
+    prepare,
+    questions,
+    sentence,
+    turns,
+    workbook,
+    write_jsonl,
+)
 
 ROWS = [
     {"question": 'Say "hi",\nthen; stop\t猫\u2028', "answer": "007"},
@@ -22,6 +32,8 @@ ROWS = [
     {"question": "naïve [x]", "answer": " null "},
 ]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+CELLS = [["question", "answer"], *([*row.values()] for row in ROWS)]
 
 
 def table(delimiter=",", header=("question", "answer"), extra=()):
@@ -72,6 +84,11 @@ SAVED = {
         "Text\nExported 1.2.2026,,\n\n" + table(header=(" Question", "ANSWER")) + ",\n\n"
     ).encode(),
     "wide.csv": table(header=("question", "answer", "note", ""), extra=("x", "")).encode(),
+    "fenced.csv": f"```csv\n{table()}```\n".encode(),
+    "fenced.jsonl": f"```jsonl\n// exported\n{LINES}```".encode(),
+    "fenced.json": f"```json\n{json.dumps(ROWS, indent=1)}\n```\n".encode(),
+    "totals.csv": (table() + 'Total,"1,234.5"\n\n').encode(),
+    "a.xlsx": workbook(Notes=[["Read me"]], Empty=[], Data=[["A title"], [], *CELLS]),
     "table.json": table().encode(),
     "a.csv.gz": gzip.compress(table().encode()),
     "a.parquet": arrow(pyarrow.parquet.write_table),
@@ -101,6 +118,54 @@ def test_plain_text_is_one_document(tmp_path, encoding, text):
     assert [example["input_ids"] for example in examples(tmp_path / "a.txt")] == [[*text.encode(), EOS]]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+@pytest.mark.parametrize("filler", [0, 65_527, 300_000])
+@pytest.mark.parametrize(
+    "text", ["é", "What\u2019s a café? It costs €3.", "¿Qué año? ¡Sí!", "„Gruß“ aus Köln"]
+)
+def test_the_encoding_is_found_however_short_the_text_and_however_late(tmp_path, encoding, filler, text):
+    (tmp_path / "a.csv").write_bytes(f"text,x\r\n{'a' * filler},\r\n{text},".encode(encoding))
+    found = [record.body for record in formats.read(File(str(tmp_path / "a.csv"), 0), {})]
+    assert [row["text"] for row in found if isinstance(row, dict)][-1] == text
+    assert ("a.csv: read as Windows-1252" in str(found[-1])) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("seed", range(12))
+def test_unicode_is_never_taken_for_another_encoding(tmp_path, encoding, seed):
+    rng = random.Random(seed)
+    letters = rng.sample("aé ÿ猫Б👍\u200d℃╔§\x1b\n€", rng.randint(1, 5))
+    text = "x" * seed + "".join(rng.choices(letters, k=rng.choice([3, 30, 70_000])))
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    [(_, part, _)] = formats.read(File(str(tmp_path / "a.txt"), 0), {})
+    assert part.text == text
+
+
+def test_a_workbooks_values_and_sheets(tmp_path):
+    rows = [["question", "answer"], ["a", 7], ["b", 0.1 + 0.2], ["c", True]]
+    (tmp_path / "a.xlsx").write_bytes(workbook(One=rows[:2], Notes=[["x"]], Two=[rows[0], *rows[2:]]))
+    found = examples(tmp_path, chat_template="plain")
+    assert [bytes(one["input_ids"][:-1]) for one in found] == [b"a7", b"b0.3", b"cTRUE"]
+    assert (
+        "  a.xlsx: read the sheets One, Two; left out Notes (no header that fits)"
+        in prepare(tmp_path)[0].describe()
+    )
+
+
+def test_quotes_that_are_part_of_a_cell_and_rows_that_only_look_like_totals(tmp_path):
+    (tmp_path / "a.tsv").write_text('question\tanswer\nTotal\t3\n"Hi" he said\t6"\nq\t"f():\n\treturn"\n')
+    found = examples(tmp_path / "a.tsv", chat_template="plain")
+    assert [bytes(one["input_ids"][:-1]) for one in found] == [
+        b"Total3",
+        b'"Hi" he said6"',
+        b"qf():\n\treturn",
+    ]
+    (tmp_path / "one.csv").write_text('text\nA, b\n"C; d"\n')
+    assert [bytes(one["input_ids"][:-1]) for one in examples(tmp_path / "one.csv")] == [b"A, b", b"C; d"]
+    (tmp_path / "a.csv").write_text('question,answer\na,"b\nc,6"\n')
+    assert "a.csv, line 2: a quoted cell runs over lines" in prepare(tmp_path / "a.csv")[0].describe()[-1]
+
+
 REFUSED = {
     "empty.jsonl": (b"", "the data is empty"),
     "blank.txt": (b" \n\n", "the data is empty"),
@@ -111,8 +176,21 @@ REFUSED = {
     "cut.json": (b'[{"text": "a"},\n{"text": "b"}', "line 2, item 3: .*ends too soon"),
     "wrapped.json": (b'{"data": [{"text": "a"}]}', r"fields \(data\) fit no shape"),
     "latin.jsonl": ('{"text": "é"}'.encode("latin-1"), "line 1: field `text` is not valid Unicode"),
-    "latin.txt": ("a\nb\né".encode("latin-1"), "line 3: this is not UTF-8"),
-    "latin-late.txt": (b"a line\n" * 50_000 + b"\xe9", "line 50001: this is not UTF-8"),
+    "cyrillic.txt": ("a\nКак дела? Всё хорошо, спасибо.".encode("cp1251"), "line 2: this is not UTF-8"),  # noqa: RUF001
+    "damaged-late.txt": ("é\n".encode() * 150_000 + b"\xe9", "line 150001: this is not UTF-8"),
+    "mixed.csv": (
+        "text\nA naïve café in the town\n".encode() + b"d\xe9but\n",
+        "some of it is UTF-8 and some is not",
+    ),
+    "stray.tsv": (
+        b'question\tanswer\na\t"b\nc\t6"\nd\te\n',
+        "line 2: a quote opens here and closes on line 3",
+    ),
+    "unknown.xlsx": (
+        workbook(Notes=[["title", "body"], ["a", "b"]]),
+        r"sheet Notes: its fields \(title, body\)",
+    ),
+    "splits.xlsx": (workbook(train=CELLS, test=CELLS), "its sheet test would be read with the others"),
     "unknown.csv": (b"title;body\na;b\n", r"fields \(title, body\) fit no shape"),
     "typed.csv": (b"kind,body\ntext,a\ntext,b\n", r"fields \(kind, body\) fit no shape"),
     "ragged.csv": (b'question,answer\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells, but the header has 2"),

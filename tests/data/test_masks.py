@@ -4,8 +4,10 @@ import random
 import pytest
 
 from edtrainer import UserError
+from edtrainer.data import masks
 from edtrainer.data.encode import Encoder
 from edtrainer.data.records import Record
+from edtrainer.data.template import ChatTemplate
 from edtrainer.data.tokenizer import load_tokenizer
 from tests.data.helpers import CHATML, bpe_tokenizer, examples, prepare, target_texts, turns, write_jsonl
 
@@ -33,7 +35,13 @@ def test_targets_come_from_positions_whatever_the_texts_say(read, seed):
     rng = random.Random(seed)
     bits = ["same", " ", "\n", "<|eos|>", "<|start|>assistant\n", "[/INST]", "猫", "assistant"]
     texts = [
-        "".join(rng.choices(bits, k=3)) + "same" + rng.choice(bits) for _ in range(rng.choice([2, 4, 6]))
+        # Text that starts or ends with a marker counts as already templated.
+        rng.choice(["", " ", "\n"])
+        + "a"
+        + "".join(rng.choices(bits, k=4))
+        + "same"
+        + rng.choice(["", " ", "\n"])
+        for _ in range(rng.choice([2, 4, 6]))
     ]
     template, shown = rng.choice([(CHATML, str), (TRIMS, str.strip), (INST, " {} ".format)])
     example = read(template, turns(*texts))
@@ -136,3 +144,53 @@ def test_a_calls_arguments_are_never_dropped(read):
     assert all("Paris" in target_texts(read(CALLS, calling(call)))[0] for call in spellings)
     with pytest.raises(UserError, match="found: payload"):
         read(CALLS, calling({"name": "f", "payload": {"city": "Paris"}}))
+
+
+OPEN, HEADER = "<|start|>user\nQ<|eos|>\n", "<|start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [(OPEN + HEADER, "A"), (OPEN + HEADER, "A<|eos|>\n"), (OPEN + HEADER.strip(), "A"), ("Q", "A<|eos|>")],
+)
+def test_text_that_is_already_templated_is_templated_once(read, prompt, answer):
+    assert read(CHATML, turns(prompt, answer)) == read(CHATML, turns("Q", "A"))
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        (OPEN, "A"),
+        ("<s>[INST] Q [/INST]", "A"),
+        ("\n\nHuman: Q\n\nAssistant:", "A"),
+        (OPEN + HEADER, "A", "q", "a"),
+    ],
+)
+def test_other_templated_text_is_refused_with_the_flag_that_takes_it(read, tmp_path, texts):
+    with pytest.raises(UserError, match="(?s)turn 1 .* is already in a chat template.*--chat-template plain"):
+        read(CHATML, turns(*texts))
+    [example] = examples(tmp_path / "a.jsonl", chat_template="plain")
+    assert target_texts(example) == [text + "<|eos|>" for text in texts[1::2]]
+
+
+def test_a_rows_variables_reach_the_template(read):
+    template = "{{ 'quick' if enable_thinking is false else 'slow' }}" + CHATML
+    rows = [{}, {"chat_template_kwargs": {"enable_thinking": False}}, {"enable_thinking": "FALSE"}]
+    starts = [bytes(read(template, turns("Q", "A"), row=row)["input_ids"][:4]) for row in rows]
+    assert starts == [b"slow", b"quic", b"quic"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_chat_with_tools_renders_few_turns_for_each_and_keeps_its_targets(read, monkeypatch, seed):
+    rng, messages = random.Random(seed), turns("Q")
+    for number in range(60):
+        messages += calling({"name": "f", "arguments": {"n": number}}, rng.choice(["", "same"]))[1:3]
+        messages += calling({})[3:] + turns("Q") if rng.random() < 0.2 else []
+    sizes, render = [], ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda *given, **how: sizes.append(len(given[1])) or render(*given, **how)
+    )
+    windowed = read(CALLS, messages)
+    assert sum(sizes) < 10 * len(messages)
+    monkeypatch.setattr(masks, "_WINDOW_TURNS", 10**6)
+    assert windowed == read(CALLS, messages, shard_tokens=2**20) and sum(sizes) > 50 * len(messages)

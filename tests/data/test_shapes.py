@@ -36,6 +36,24 @@ def sharegpt(*pairs):
         {"instruction": "Q", "output": "A", "text": "### Instruction: Q ### Response: A"},
         {"prompt": "Q", "completion": "A"},
         {"prompt": turns("Q"), "completion": turns("Q", "A")[1:]},
+        {
+            "messages": turns(
+                [{"type": "text", "value": "Q"}], [{"type": "text", "value": "A", "train": True}]
+            )
+        },
+        {
+            "contents": [
+                {"role": "user", "parts": [{"text": "Q"}]},
+                {"role": "model", "parts": [{"text": "A"}]},
+            ]
+        },
+        {
+            "messages": turns("Q", "A"),
+            "contents": "a table of them",
+            "images": [],
+            "label": True,
+            "weight": 1,
+        },
         {" Question ": "Q", "ANSWER": "A", "system": ""},
     ],
 )
@@ -63,6 +81,10 @@ def test_tool_calls_are_targets_and_results_are_not_in_either_spelling(read):
     [openai] = read({"messages": messages, "tools": [{"type": "function", "function": TOOL}]})
     spoken = sharegpt(("human", "Q"), ("function_call", json.dumps(CALL)), ("observation", "2"), ("gpt", "A"))
     assert read({"conversations": spoken, "tools": json.dumps([TOOL])}) == [openai]
+    parts = [{"text": "Q"}, {"functionCall": {"name": "add", "args": {"a": 1}}}]
+    parts += [{"functionResponse": {"name": "add", "response": 2}}, {"text": "A"}]
+    contents = [{"role": ("user", "model")[n % 2], "parts": [part]} for n, part in enumerate(parts)]
+    assert read({"contents": contents, "tools": [{"functionDeclarations": [TOOL]}]}) == [openai]
     assert target_texts(openai) == [f"<call>{json.dumps(CALL)}</call><|eos|>", "A<|eos|>"]
 
 
@@ -71,6 +93,48 @@ def test_turns_of_weight_zero_and_turns_in_a_prompt_are_context(read):
     weighted = [messages[0], messages[1] | {"weight": 0}, *messages[2:]]
     found = read({"messages": weighted}, {"prompt": messages[:3], "completion": messages[3:]})
     assert [target_texts(example) for example in found] == [["A<|eos|>"]] * 2
+
+
+def test_geminis_system_instruction_is_the_system_prompt(read):
+    contents = [{"role": role, "parts": [{"text": role}]} for role in ("user", "model")]
+    row = {"contents": contents, "systemInstruction": {"role": "system", "parts": [{"text": "S"}]}}
+    assert read(row) == read({"system": "S", "question": "user", "answer": "model"})
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"type": "rain"},
+        {"type": "text", "text": "a", "lang": "en"},
+        {"type": "image"},
+        [{"type": "file"}],
+        {},
+    ],
+)
+def test_any_json_is_a_tools_result(read, result):
+    rows = [
+        {"messages": [*turns("Q"), {"role": "tool", "content": each}, *turns("Q", "A")]}
+        for each in (result, json.dumps(result))
+    ]
+    first, second = read(*rows)
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": sharegpt(("human", "Q"))}
+        | {side: {"from": "gpt", "value": side} for side in ("chosen", "rejected")},
+        {"prompt": "Q", "messages": turns("Q", "chosen")}
+        | {side: turns("Q", side) for side in ("chosen", "rejected")},
+        {"messages": turns("Q", "chosen"), "chosen": "chosen", "rejected": "rejected"},
+        {side: f"\n\nHuman: Q\n\nAssistant: {side}" for side in ("chosen", "rejected")},
+        {"instruction": "Q", "input": "", "chosen": "chosen", "rejected": "rejected"},
+        {"question": "Q", "chosen": "chosen", "rejected": "rejected"},
+    ],
+)
+def test_each_spelling_of_a_pair_gives_the_same_ids(read, row):
+    assert read(row) == read({"prompt": "Q", "chosen": "chosen", "rejected": "rejected"})
 
 
 def test_numbers_keep_their_spelling(tmp_path):

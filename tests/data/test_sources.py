@@ -26,7 +26,7 @@ def test_a_file_a_glob_a_list_and_a_folder_give_the_same_rows(tmp_path):
         for data in (whole, f"file://{whole}", tmp_path / "*" / "part*", paths, tmp_path / "d[1]")
     ]
     assert len({prepared.fingerprint for prepared in found}) == 1
-    assert "1 files, such as logo.png" in "\n".join(found[-1].describe())
+    assert "  left out, by their extension: _SUCCESS, logo.png" in found[-1].describe()
 
 
 def test_a_folders_test_split_never_leaks_into_training(tmp_path):
@@ -170,3 +170,38 @@ def test_a_dataset_without_splits_is_not_its_own_test_set():
 
     with pytest.raises(UserError, match="no split `test`"):
         prepare(datasets.Dataset.from_list(questions(5)), eval_split="test")
+
+
+@pytest.mark.parametrize(
+    ("taken", "left"),
+    [
+        ("blood_test.txt harbour.txt night_train.txt", ""),
+        ("blood_test.txt night_train.txt", ""),
+        ("blood_test.jsonl harbour.jsonl night_train.jsonl", ""),
+        ("train.txt", "notes.txt test.txt"),
+        ("wiki.train.txt", "notes.txt wiki.test.txt"),
+        ("sums_train_2000.jsonl", "notes.jsonl sums_test_200.jsonl"),
+        ("sums_train.jsonl", "our_test.jsonl"),
+        ("data/train-00000-of-00001.jsonl", "data/evaluation-00000-of-00001.jsonl"),
+        ("_b.jsonl _posts/c.md a.jsonl", "requirements.txt .d.jsonl __MACOSX/a.jsonl CHANGELOG.md a.xlsx"),
+    ],
+)
+def test_a_folder_says_which_files_it_takes_and_leaves(tmp_path, taken, left):
+    for name in (taken + " " + left).split():
+        write_jsonl(tmp_path / name, [{"text": name}])
+    assert [bytes(one["input_ids"][:-1]).decode() for one in examples(tmp_path)] == taken.split()
+    lines = prepare(tmp_path)[0].describe()
+    assert any(line.startswith("  read ") and line.endswith(", ".join(taken.split())) for line in lines)
+    assert all(any("left out, " in line and name in line for line in lines) for name in left.split())
+
+
+def test_a_link_does_not_double_a_file(tmp_path):
+    path = write_jsonl(tmp_path / "set" / "b.jsonl", questions(2))
+    (link := path.with_name("a.jsonl")).symlink_to(path.name)
+    for data in (path.parent, path.parent / "*", [link, path]):
+        prepared, _ = prepare(data)
+        assert (
+            prepared.examples == 2
+            and f"  left out, as links to files that are read: {link}" in prepared.describe()
+        )
+    assert [prepare(data)[0].examples for data in (link, [path, path])] == [2, 4]

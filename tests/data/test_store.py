@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from edtrainer import UserError
-from edtrainer.data import records, store
+from edtrainer.data import records, store, tokenise
 from edtrainer.data.encode import CONTINUES, Encoder
 from edtrainer.data.records import Record
+from edtrainer.jobs.prepare_data import prepare_data
 from tests.data import helpers
 from tests.data.helpers import EOS, documents, examples, prepare, questions, stored_rows, write_jsonl
 
@@ -71,6 +72,25 @@ def test_a_long_document_tokenised_in_parts_equals_it_tokenised_whole(small_part
     assert (np.delete(encoded.tokens, repeated) & 0x7FFFFFFF).tolist() == expected
     written_out = encoder([Record("", {"text": "<s>cat</s>"}, 0)]).tokens & 0x7FFFFFFF
     assert written_out.tolist() == tokenizer.encode("<s>cat</s>")
+
+
+@pytest.mark.parametrize("style", ["gpt", "llama"])
+@pytest.mark.parametrize("ending", ["", "sleeps" * 2000, "\n" * 12_001])
+def test_a_long_chat_tokenised_in_parts_equals_it_tokenised_whole(small_parts, monkeypatch, style, ending):
+    tokenizer, rng = helpers.bpe_tokenizer(style), random.Random(0)
+    row = {"messages": helpers.turns(*(helpers.sentence(rng, 900) + ending + "." for _ in range(6)))}
+    encoder = Encoder(tokenizer, "auto", {}, False, datetime.date.today())
+    whole = encoder([Record("", row, 0)]).tokens
+    monkeypatch.setattr(tokenise, "BATCH_CHARS", 1000)
+    assert encoder([Record("", row, 0)]).tokens.tolist() == whole.tolist()
+
+
+def test_a_document_in_many_parts_is_listed_and_printed_as_one(tmp_path, small_parts):
+    (tmp_path / "a.txt").write_text(text := "a few words " * 2000)
+    [sides] = prepare_data(data=tmp_path / "a.txt", tokenizer="bytes", shard_tokens=9000).stored_examples()
+    expected = {"input_ids": [*text.encode(), EOS], "loss_mask": [0] + [1] * len(text)}
+    assert len(sides[""].parts) > 3 and "".join(sides[""].json_pieces()) == json.dumps(expected)
+    assert sides[""].listed(4000, 11_000)["input_ids"] == expected["input_ids"][4000:11_000]
 
 
 @pytest.mark.parametrize("on_long", ["truncate", "drop"])

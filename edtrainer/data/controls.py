@@ -1,0 +1,133 @@
+"""Fields outside a row's shape that change what should be learned. Each is honoured or refused."""
+
+import functools
+import re
+from typing import Any
+
+from edtrainer.data.reading import ROW_FLAG
+from edtrainer.data.records import BadRow, Skipped, Unlearnable
+from edtrainer.data.values import as_flag, is_empty
+
+# On a turn or a part, each of these says whether it is a target. `masked` says the opposite.
+_TURN_FLAGS = {
+    *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
+    *("train", "training", "trainable", "learn", "masked"),
+}
+_VERDICTS = {"label", "kto_tag", "desirable", "is_desirable", "is_correct", "correct"}
+_BAD_WORDS = ("-1", "undesirable", "bad", "rejected", "incorrect", "wrong")
+_ROW_WEIGHTS = {"weight", "sample_weight", "example_weight", "loss_weight", "loss_scale"}
+_ROW_FLAGS = {"train", "trainable", "loss"}
+_SPANS = {"train_detail", "training_detail", "loss_spans", "mask_spans", "loss_ranges"}
+_MEDIA = re.compile(r"(image|img|video|audio|speech)s?|pixel_values\w*|input_(features|values)|attachments")
+# Beside plain text these only say where it came from.
+_MEDIA_LINKS = re.compile(r"(image|img|video|audio)_?(path|url|file|filename|data|base64|bytes)s?")
+_MASKS = re.compile(
+    r"mask|labels|weights|(loss|label|target|token)_(mask|weight)s?"
+    r"|(assistant|assistant_tokens|completion|response|action|prompt)_masks?"
+)
+_PROMPT_LENGTH = re.compile(r"(prompt|prefix|source)_(len|length)")
+_CONTEXT = {
+    "history": "map the row as Alpaca, as in --columns instruction=A,output=B",
+    **{
+        name: f"map it with --columns system={name}"
+        for name in ("system_message", "system_instruction", "systeminstruction")
+    },
+}
+_WATCHED = _VERDICTS | _ROW_WEIGHTS | _ROW_FLAGS | _SPANS | _CONTEXT.keys()
+_PATTERNS = (_MEDIA, _MEDIA_LINKS, _MASKS, _PROMPT_LENGTH)
+_UNSEEN = "holds a picture, a sound or a video, which the model will not see"
+
+
+@functools.lru_cache(1024)
+def is_control(name: str) -> bool:
+    """Whether `check_row` needs to see a field of this folded name."""
+    return name in _WATCHED or any(pattern.fullmatch(name) for pattern in _PATTERNS)
+
+
+def check_row(others: dict[str, Any], is_dialogue: bool, is_pair: bool, has_ids: bool) -> Skipped | None:
+    """Check the fields that a row's shape leaves over, and remove from `others` those that are honoured."""
+    skipped = None
+    for name in sorted(filter(is_control, others)):
+        value = others[name]
+        flag, word = as_flag(value), "" if isinstance(value, list | dict) else str(value).strip().lower()
+        is_boolean = flag is not None and word.isalpha()
+        if name in _VERDICTS and not is_pair and (is_dialogue or is_boolean):  # Of text, 0 is just a class.
+            if flag is False or word in _BAD_WORDS:
+                raise _refusal(
+                    name,
+                    f"is {value}, which marks a bad example, and it would be learned as a good one",
+                    f"Leave such rows out, or give them to an objective that has the field `{name}`",
+                )
+            if flag:
+                del others[name]
+        elif (name in _ROW_WEIGHTS and flag is not None) or (name in _ROW_FLAGS and is_boolean):
+            skipped = skipped if flag else Skipped(ROW_FLAG)
+            del others[name]
+        elif name in _ROW_WEIGHTS and re.fullmatch(r"-?[\d.,]+(e-?\d+)?", word):
+            advice = f"To weight rows, use an objective that has the field `{name}`"
+            raise _refusal(name, f"is {value!s:.40}, and only 0 and 1 are honoured", advice)
+        elif not is_empty(value):
+            _check_leftover(name, value, is_dialogue, has_ids)
+    return skipped
+
+
+def _check_leftover(name: str, value: Any, is_dialogue: bool, has_ids: bool) -> None:
+    if _MEDIA.fullmatch(name) or (is_dialogue and _MEDIA_LINKS.fullmatch(name)):
+        raise _refusal(name, _UNSEEN, "Leave such rows out")
+    if is_dialogue and name in _CONTEXT:
+        raise _refusal(name, "is context that the model would not see", f"To train with it, {_CONTEXT[name]}")
+    # Without ids, `labels` are topics. NeMo's `mask` names the speaker who is no target.
+    is_mask = _MASKS.fullmatch(name) and (has_ids or name not in ("labels", "weights"))
+    is_default = name == "mask" and value in ("User", "user", "human")
+    if name in _SPANS or (is_mask and not is_default) or (has_ids and _PROMPT_LENGTH.fullmatch(name)):
+        advice = "Give ids a `loss_mask` of 0 and 1, or give turns `train: false`"
+        raise _refusal(name, "says what to train on, in a way that is not read", advice)
+
+
+def excluding_flag(turn: dict[str, Any], role: str, field: str) -> str | None:
+    """Return the name of the flag that keeps an assistant's turn from being a target, if it has one."""
+    excluding = None
+    for name, value in turn.items():
+        if name in ("role", "content", "from", "value"):
+            continue
+        place, flag = f"{field}.{name}", as_flag(value)
+        if name in _TURN_FLAGS or (name == "label" and flag is not None and role == "assistant"):
+            if flag is None:
+                problem = _refusal(place, f"must be 0 or 1, true or false, not {value!r:.60}", "Correct it")
+                raise BadRow(problem) if name == "weight" else problem  # No reading has taken such a weight.
+            is_target = flag != (name == "masked")
+            if role == "assistant" and not is_target:
+                excluding = name if name == "weight" else excluding or name
+            # A weight of 1 is the default on any turn, and asks for nothing.
+            elif role != "assistant" and is_target and "weight" not in name:
+                advice = "Only the assistant's turns are targets; --objective lm trains on every turn"
+                raise _refusal(place, f"asks to train on a turn of the {role}", advice)
+        elif name == "mask" and not isinstance(value, list | dict):
+            advice = "Write `train: false` on the turns to leave out"
+            raise _refusal(place, "means a target in some formats, and no target in others", advice)
+        elif not is_empty(value):
+            _check_leftover_of_turn(name, place)
+    return excluding
+
+
+def _check_leftover_of_turn(name: str, place: str) -> None:
+    if _MEDIA.fullmatch(name) or _MEDIA_LINKS.fullmatch(name):
+        raise _refusal(place, _UNSEEN, "Leave such rows out")
+    if name in _SPANS or name == "mask":
+        raise _refusal(place, "marks stretches of a turn", "Flag whole turns, or give ids with a `loss_mask`")
+
+
+def check_part(part: dict[str, Any], field: str) -> None:
+    for name in part.keys() & _TURN_FLAGS:
+        if as_flag(part[name]) is not (name != "masked"):
+            raise Unlearnable(
+                f"field `{field}` has a part with its own `{name}`, and a turn is trained on whole or not at "
+                "all.\nFlag whole turns, or give ids with a `loss_mask`"
+            )
+
+
+def _refusal(place: str, cause: str, advice: str) -> Unlearnable:
+    name = place.rpartition(".")[2]
+    return Unlearnable(
+        f"field `{place}` {cause}.\n{advice}. If it has no bearing, pass --ignore-fields {name}"
+    )
