@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Chosen = Int[Array, "batch seq active"]
 Shares = Float[Array, "batch seq active"]
+ROUTING_BIAS = "router_correction"
 # Sigmoids can all round to zero.
 _TINY = 1e-20
 
@@ -78,7 +79,7 @@ class Experts(FeedForward):
         }
         if self.sigmoid:
             # As a bias it has no weight decay, and nothing gives it a gradient.
-            weights["router_correction"] = replace(Weight.of("bias", (self.count, None)), exact=True)
+            weights[ROUTING_BIAS] = replace(Weight.of("bias", (self.count, None)), exact=True)
         if self.latent:
             weights["to_latent"] = Weight.of("matrix", (self.latent, None), hidden)
         weights |= {f"experts_{n}": Weight.of("matrix", experts, inner, outer) for n in _widening(config)}
@@ -107,7 +108,7 @@ class Experts(FeedForward):
             router = scope.weight("router", "float32")
             scores = jax.nn.sigmoid(jnp.einsum("bsd,ed->bse", x, router, precision="highest"))
             probabilities = scores / (scores.sum(-1, keepdims=True) + _TINY)
-            ranks = self.sigmoid.in_best_groups(scores + scope.weight("router_correction", "float32"))
+            ranks = self.sigmoid.in_best_groups(scores + scope.weight(ROUTING_BIAS, "float32"))
         else:
             logits = jnp.einsum("bsd,ed->bse", x, scope.weight("router"), preferred_element_type="float32")
             if "router" in scope.config.biases:
