@@ -1,9 +1,10 @@
 """Time the train step's compilation at several depths, as ratios to the shallowest.
 
-python benchmarks/compile_depth.py
+python benchmarks/compile_depth.py [MODEL ...]
 """
 
 import json
+import sys
 import time
 from pathlib import Path
 
@@ -15,18 +16,30 @@ from edtrainer.objectives.program import train_program
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.sharding.mesh import build_mesh
 
-MODEL = json.loads((Path(__file__).parents[1] / "examples/models/llama-3.2-1b/config.json").read_text())
+EXAMPLES = Path(__file__).parents[1] / "examples/models"
+NEMOTRON = {"model_type": "nemotron_h", "vocab_size": 131072, "hidden_size": 4480, "intermediate_size": 15680}
+NEMOTRON |= {"num_attention_heads": 40, "mamba_head_dim": 80}
+# Nemotron Nano 9B's layers, which have no cycle.
+IRREGULAR = "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-"
+DEPTHS = {"llama-3.2-1b": (4, 32, 128), "qwen3.5-9b": (8, 128), "nemotron": (28, 112)}
 
 
-def compile_seconds(layers: int) -> float:
-    config = read_architecture(MODEL | {"num_hidden_layers": layers}, "config.json").config
+def compile_seconds(model: str, layers: int) -> float:
+    if model == "nemotron":
+        settings = NEMOTRON | {"hybrid_override_pattern": (IRREGULAR * 2)[:layers]}
+    else:
+        settings = json.loads((EXAMPLES / model / "config.json").read_text())
+    config = read_architecture(settings | {"num_hidden_layers": layers}, "config.json").config
     start = time.perf_counter()
     train_program(Decoder(config, build_mesh({}, jax.devices()[:1])), UpdateRule(), 1, 512, 1).compile()
     return time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    compile_seconds(2)  # The first compilation also starts the compiler.
-    seconds = {layers: compile_seconds(layers) for layers in (4, 32, 128)}
-    for layers, taken in seconds.items():
-        print(f"{layers:4} layers: {taken:.1f} s, {taken / seconds[4]:.2f} times that of 4")
+    compile_seconds("llama-3.2-1b", 2)  # The first compilation also starts the compiler.
+    for model in sys.argv[1:] or DEPTHS:
+        seconds = {layers: compile_seconds(model, layers) for layers in DEPTHS[model]}
+        for layers, taken in seconds.items():
+            print(
+                f"{model}, {layers:3} layers: {taken:.1f} s, a ratio of {taken / seconds[min(seconds)]:.2f}"
+            )

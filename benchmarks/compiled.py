@@ -35,7 +35,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def recipe(model: str, name: str, topology: str) -> tuple:
-    config = EXAMPLES / f"tpu/{name}-{topology}.yaml"
+    config = EXAMPLES / parse_topology(topology).chip.platform / f"{name}-{topology}.yaml"
     return model, topology, load_options(TrainOptions, config, {"data": "-", "out": "-"})
 
 
@@ -83,6 +83,9 @@ CASES = [
     case("gpt-oss-20b", "a100-16", 64, 4096, {"fsdp": 16}, 4, "none"),
     case("deepseek-v3", "h100-512", 512, 4096, {"fsdp": 16, "ep": 32}, 1, "full"),
     case("deepseek-v3", "b200-512", 512, 4096, {"fsdp": 128, "ep": 4}, 1, "selective"),
+    recipe("qwen3.5-9b", "qwen3.5-9b", "v6e-32"),
+    recipe("qwen3.5-35b-a3b", "qwen3.5-35b-a3b", "v5p-64"),
+    recipe("qwen3.5-9b", "qwen3.5-9b", "h100-8"),
 ]
 
 

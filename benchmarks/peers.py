@@ -33,6 +33,19 @@ ENVIRONMENTS = {
 TUNED_ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
 }
+# Qwen3.5's layers and head sizes, in 108M weights.
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+    "num_hidden_layers": 16,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+}
 
 
 @dataclass
@@ -100,14 +113,14 @@ def peer(name: str, folder: Path, script: str) -> list:
     return [python, HERE / "contenders" / script]
 
 
-def ours(cache: Path, seq_len: int) -> list:
-    flags = f"--seq-len {seq_len} --batch-size 4 --steps 1000 --remat none"
+def ours(cache: Path, seq_len: int, batch_size: int = 4) -> list:
+    flags = f"--seq-len {seq_len} --batch-size {batch_size} --steps 1000 --remat none"
     return [sys.executable, "-m", "edtrainer", "train", "--cache-dir", cache, *flags.split()]
 
 
-def random_rows(scratch: Path) -> Path:
+def random_rows(scratch: Path, length: int = 256) -> Path:
     seeded, data = random.Random(0), scratch / "dense.jsonl"
-    rows = ({"input_ids": [seeded.randrange(20, 49152) for _ in range(256)]} for _ in range(400))
+    rows = ({"input_ids": [seeded.randrange(20, 49152) for _ in range(length)]} for _ in range(400))
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return data
 
@@ -145,6 +158,20 @@ def lora(model: str, environments: Path, scratch: Path, steps: int) -> None:
     show_steps("LoRA of rank 16, 4 x 256", runs)
 
 
+def hybrid(model: str, environments: Path, scratch: Path, steps: int) -> None:
+    (scratch / "hybrid").mkdir()
+    (scratch / "hybrid/config.json").write_text(json.dumps(HYBRID))
+    work = ["--model", scratch / "hybrid", "--init", "random", "--data", random_rows(scratch, 1024)]
+    pytorch = [*peer("torch", environments, "pytorch_loop.py"), *work, "--batch-size", 1]
+    runs = {
+        "edtrainer": measure(
+            "edtrainer", [*ours(scratch / "cache", 1024, 1), *work, "--tokenizer", model], steps
+        ),
+        "PyTorch, tuned allocator": measure("PyTorch, tuned", pytorch, steps, TUNED_ALLOCATOR),
+    }
+    show_steps("Qwen3.5's shape in float32, 1 x 1,024", runs)
+
+
 def show_steps(title: str, runs: dict[str, Measurement]) -> None:
     print(f"\n| {title} | step | ratio to ours | launch to step 1 | trainer | with workers |\n{'|---' * 6}|")
     for name, run in runs.items():
@@ -170,7 +197,13 @@ def sft(model: str, environments: Path, scratch: Path, steps: int, gsm8k: Path) 
     print(f"\nedtrainer waited for data for {runs['edtrainer'].data_wait:.3%} of its steps' time.")
 
 
-CONTESTS = {"float32": dense, "bfloat16": partial(dense, dtype="bfloat16"), "lora": lora, "easydel": easydel}
+CONTESTS = {
+    "float32": dense,
+    "bfloat16": partial(dense, dtype="bfloat16"),
+    "lora": lora,
+    "easydel": easydel,
+    "hybrid": hybrid,
+}
 
 
 def main() -> None:

@@ -2,9 +2,13 @@
 
 import torch
 from protocol import arguments, rows, step_ended
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).train()
+if arguments.init:
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(arguments.model), dtype=torch.float32)
+else:
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+model.train()
 if arguments.rank:
     from peft import LoraConfig, get_peft_model
 
@@ -12,7 +16,7 @@ if arguments.rank:
     model = get_peft_model(model, lora)
 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 optimizer = torch.optim.AdamW(trained, lr=2e-5, fused=True)
-for ids in torch.tensor([row["input_ids"] for row in rows]).split(4):
+for ids in torch.tensor([row["input_ids"] for row in rows]).split(arguments.batch_size):
     with torch.autocast("cpu", torch.bfloat16, enabled=arguments.dtype == "bfloat16"):
         loss = model(ids, labels=ids, use_cache=False).loss
     loss.backward()

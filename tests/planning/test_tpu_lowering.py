@@ -19,6 +19,7 @@ SETTINGS = {"hidden_size": 512, "intermediate_size": 1024, "model_type": "mixtra
 
 # Those that the TPU compiler has yet to see: (model, recipe, topology).
 RECIPES = [("gpt-oss-20b", "gpt-oss-20b", "v5p-32"), ("deepseek-v3", "deepseek-v3", "v5p-1024")]
+RECIPES += [("qwen3.5-9b", "qwen3.5-9b", "v6e-32"), ("qwen3.5-35b-a3b", "qwen3.5-35b-a3b", "v5p-64")]
 
 
 def lowered(chip, work, layout):
