@@ -1,6 +1,7 @@
 """Every test sees 8 CPU devices, a private cache, and no cloud metadata server."""
 
 import os
+from importlib.metadata import version
 
 import pytest
 
@@ -14,6 +15,9 @@ os.environ.update(
     EPATH_USE_TF="0",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+if version("jaxlib").startswith("0.10."):
+    # XLA's older code generator compiles three times as fast. Later versions have only the usual one.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " + os.environ.get("XLA_FLAGS", "")
 # Models downloaded by the reference tests stay in the user's own Hugging Face cache.
 os.environ.setdefault(
     "HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache")), "huggingface")
