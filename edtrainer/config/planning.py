@@ -8,6 +8,7 @@ from pydantic import field_validator, model_validator
 
 from edtrainer.config.base import Options, option, option_of
 from edtrainer.config.data import DataOptions
+from edtrainer.config.distill import TeacherOptions
 from edtrainer.config.named_files import PathOrName
 from edtrainer.config.optimizer import OptimizerName
 from edtrainer.config.revision import ModelRevision
@@ -21,7 +22,7 @@ class PlannedOptimizer(Options):
     name: OptimizerName = option("adamw", "The optimizer, whose state must fit too.")
 
 
-class PlanOptions(TuningOptions, ComputeOptions, DataOptions, ModelRevision):
+class PlanOptions(TeacherOptions, TuningOptions, ComputeOptions, DataOptions, ModelRevision):
     ALTERNATIVES: ClassVar = ("tokens", "steps", "epochs")
 
     model: PathOrName = option(

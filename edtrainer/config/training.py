@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from edtrainer.config.base import Options, option
 from edtrainer.config.data import DataOptions, LoaderOptions, TrainDataOptions
+from edtrainer.config.distill import TeacherOptions
 from edtrainer.config.evaluation import MeasureOptions
 from edtrainer.config.fork import inherited_options
 from edtrainer.config.hosts import HostOptions
@@ -102,6 +103,7 @@ class TrainOptions(
     SteeringOptions,
     TrackedOptions,
     MeasureOptions,
+    TeacherOptions,
     TuningOptions,
     ComputeOptions,
     TrainDataOptions,
@@ -168,7 +170,7 @@ class _SavedModel(ModelRevision):
     )
 
 
-class EvaluateOptions(MeasureOptions, ComputeOptions, DataOptions, _SavedModel):
+class EvaluateOptions(TeacherOptions, MeasureOptions, ComputeOptions, DataOptions, _SavedModel):
     against: PathOrName | None = option(
         None,
         "A base model to compare with on the same examples, in any form that `model` takes. For preference "

@@ -1,31 +1,32 @@
 """What `eval` takes from the run that made a model: its preference objective, and its reference policy."""
 
+from edtrainer.config.load import nest
 from edtrainer.config.rows import RowShape
 from edtrainer.config.training import EvaluateOptions
-from edtrainer.config.tuning import PreferenceOptions
 from edtrainer.inference.opening import OpenedModel
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import to_path
 from edtrainer.objectives.interface import Objective
-from edtrainer.objectives.registry import OBJECTIVES, find_objective, objective_name
+from edtrainer.objectives.registry import OBJECTIVES, OPTION_GROUPS, find_objective, objective_name
 from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
 from edtrainer.runs.folder import RunFolder, RunRecord
 
 
 def choose_objective(options: EvaluateOptions, shape: RowShape) -> Objective:
-    """On preference pairs, what the options leave unset is as in the run, so that the losses agree."""
-    name, preference = objective_name(options.objective, shape), options.preference
-    record = _run_of(options.model)[1] if shape == "pairs" else None
+    """What the options leave unset is as in the run, so that the losses agree."""
+    name = objective_name(options.objective, shape)
+    record = _run_of(options.model)[1] if name not in ("lm", "sft") else None
     trained = record.data_account.get("objective") if record else None
     # A user's own objective is code, which runs only if the command names it.
-    if options.objective == "auto" and trained in OBJECTIVES and find_objective(trained).rows == "pairs":
+    if options.objective == "auto" and trained in OBJECTIVES and find_objective(trained).rows == shape:
         name = trained
-    if record and name == trained:
-        runs = {
-            option: record.options.get(f"preference.{option}") for option in PreferenceOptions.model_fields
-        }
-        preference = PreferenceOptions(**runs | preference.model_dump(exclude_none=True))
-    return find_objective(name, preference)
+    runs = nest(record.options) if record and name == trained else {}
+    groups = (
+        kind.model_construct(**runs.get(group, {}) | getattr(options, group).model_dump(exclude_none=True))
+        for group, kind in OPTION_GROUPS.items()
+        if hasattr(options, group)
+    )
+    return find_objective(name, *groups)
 
 
 def starting_weights(model: str, opened: OpenedModel, objective: Objective) -> CheckpointWeights:

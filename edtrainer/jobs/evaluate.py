@@ -25,7 +25,9 @@ from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.models.weights import Params
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.registry import row_spec
+from edtrainer.objectives.teacher import Teacher
 from edtrainer.planning.placement import Placement, place
+from edtrainer.pretrained.teacher import TeacherSource
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.sharding.joining import joined
 from edtrainer.tracking.progress import ProgressDisplay
@@ -51,8 +53,11 @@ class _Placed:
     placement: Placement
 
     @classmethod
-    def of(cls, weights: WeightSource, settings: EvaluateOptions, seq_len: int) -> "_Placed":
-        return cls(weights, place(settings, weights.architecture.config, seq_len, Tuning(weights.dtype)))
+    def of(
+        cls, weights: WeightSource, settings: EvaluateOptions, seq_len: int, teacher: Teacher | None = None
+    ) -> "_Placed":
+        config, tuning = weights.architecture.config, Tuning(weights.dtype)
+        return cls(weights, place(settings, config, seq_len, tuning, teacher=teacher))
 
     def beside(self, weights: WeightSource, settings: EvaluateOptions) -> "_Placed":
         """Plan another model for the same mesh and batches."""
@@ -75,7 +80,9 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
         opened_base = _open_base(settings, opened, hosts)
         with hosts.together():
             seq_len, tokenizer = opened.source.row_length(settings.seq_len), opened.tokenizer
-            model = _Placed.of(opened.source.weights(), settings, seq_len)
+            if teacher := TeacherSource.open(settings, settings.objective, seq_len):
+                teacher.check_vocabulary(tokenizer, settings)
+            model = _Placed.of(opened.source.weights(), settings, seq_len, teacher.model if teacher else None)
             base = opened_base and model.beside(opened_base.source.weights(), settings)
         data = objective = reference = None
         if settings.data is not None:
@@ -95,6 +102,8 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
 
         # First, so that the reference's weights are gone before the model's are read.
         table = _reference_table(reference, data, loader, hosts) if reference and data else {}
+        if teacher and objective:
+            objective.teacher, table = teacher.model, table | teacher.read(placement.decoder.mesh)
         subject = Subject.of(placement.decoder, model.read(), hosts)
         metrics = _loss(subject, table, placement, loader, data, objective) if data and objective else {}
         if not math.isfinite(metrics.get("loss", 0)):

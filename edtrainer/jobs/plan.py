@@ -8,6 +8,7 @@ import jax
 
 from edtrainer.config.base import only_in
 from edtrainer.config.data import IN_MEMORY, DataOptions
+from edtrainer.config.distill import TeacherOptions
 from edtrainer.config.load import ConfigFile, flatten, load_options, nest, options_in
 from edtrainer.config.planning import PlanOptions
 from edtrainer.config.training import TrainOptions
@@ -18,7 +19,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.files import output_folder, write_text
 from edtrainer.io.terminal import say, warn
 from edtrainer.models.tuning.tuning import Tuning
-from edtrainer.objectives.registry import find_objective
+from edtrainer.objectives.registry import find_objective, option_groups
 from edtrainer.planning.advice import close_call, nothing_fits
 from edtrainer.planning.chips import GIB, parse_topology
 from edtrainer.planning.compiling import CompiledStep, compile_apart
@@ -27,13 +28,22 @@ from edtrainer.planning.layouts import Candidate, Constraints, rank_layouts
 from edtrainer.planning.placement import workload
 from edtrainer.planning.workload import Workload
 from edtrainer.pretrained.source import ModelSource
+from edtrainer.pretrained.teacher import TeacherSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
 from edtrainer.pretrained.vocabulary import with_added_tokens
 from edtrainer.training.length import RunLength, estimate_hours, run_length
 
 _HEADER = "# Written by `edtrainer plan`"
 _PLANNED = ("mesh.", "micro_batch_size", "remat")
-_WHAT_TRAINS = {"objective", "lora", "quantize", "trainable", "add_tokens", "matmul_dtype"}
+_WHAT_TRAINS = {
+    "objective",
+    "lora",
+    "quantize",
+    "trainable",
+    "add_tokens",
+    "matmul_dtype",
+    *TeacherOptions.model_fields,
+}
 _SHOWN = 5
 _MAX_COMPILES = 3
 
@@ -88,9 +98,12 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
         source, _ = with_added_tokens(source, source.tokenizer(settings), settings.add_tokens)
     seq_len = source.row_length(settings.seq_len)
     tuning = _tuning(settings, source)
+    teacher = (opened := TeacherSource.open(settings, settings.objective, seq_len)) and opened.model
     work = workload(settings, source.architecture.config, seq_len, machine, settings.optimizer.name, tuning)
     length = run_length(settings, source, work, data_is_flag=options.get("data") is not None)
-    work = replace(work, objective=find_objective(length.objective) if length.objective else work.objective)
+    objective = find_objective(length.objective or work.objective.name, *option_groups(settings))
+    objective.teacher = teacher or None
+    work = replace(work, objective=objective)
     given = Constraints(settings.mesh.given(), settings.micro_batch_size, settings.remat)
     ranked = rank_layouts(work, machine, given)
     chosen, compiled = ranked[0], None

@@ -3,7 +3,7 @@
 Each device moves its target tokens to the front and works through them a chunk at a time, so tokens that
 are not targets cost no matmul with the head. The gradients are made while a chunk's logits are live:
 three matmuls with the head, where recomputing the logits would take four, and two when the head
-is frozen.
+is frozen. The divergence from a teacher goes the same way, with one more matmul for its logits.
 """
 
 from functools import partial
@@ -15,6 +15,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from edtrainer.kernels.divergence import Divergence
 from edtrainer.kernels.matmul import cpu_matmul, cpu_operand, einsum
 from edtrainer.kernels.softcap import capped, through_cap
 from edtrainer.sharding.collectives import gather, scatter_sum
@@ -67,6 +68,28 @@ def token_losses(
     return _each(_Settings(mesh, chunk, softcap, train_head, matmul_dtype), hidden, head, targets, mask != 0)
 
 
+def token_divergence(
+    hidden: Float[Array, "batch seq hidden"],
+    head: Float[Array, "vocab hidden"],
+    teacher: tuple[Float[Array, "batch seq their_hidden"], Float[Array, "their_vocab their_hidden"]],
+    weights: Float[Array, "batch seq"],
+    mesh: Mesh,
+    chunk: int,
+    softcap: float | None = None,
+    train_head: bool = True,
+    matmul_dtype: str | None = None,
+    *,
+    divergence: Divergence,
+) -> tuple[Float[Array, ""], ...]:
+    """As `token_loss`, where the targets are the distributions that a teacher's hidden states and head give.
+
+    The rows that only one of the heads has are padding, and are left out.
+    """
+    settings = _Settings(mesh, chunk, softcap, train_head, matmul_dtype, divergence=divergence)
+    vocab = min(len(head), len(teacher[1]))
+    return _summed(settings, hidden, head[:vocab], (teacher[0], teacher[1][:vocab]), weights)
+
+
 class _Settings(NamedTuple):
     mesh: Mesh
     chunk: int
@@ -75,6 +98,8 @@ class _Settings(NamedTuple):
     # Only a CPU heeds it, and only bfloat16: the head never takes 8-bit operands.
     matmul_dtype: str | None
     z_loss: float = 0.0
+    # With this, `targets` are a teacher's hidden states and its head.
+    divergence: Divergence | None = None
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -116,15 +141,28 @@ def _sharded(
     settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array, with_gradients: bool
 ) -> tuple:
     """The tokens' (losses, hits, any z-loss), and the weighted loss's gradients, or None for each."""
-    token_spec = compute_spec(("batch", "seq"), targets.shape, free_sizes(settings.mesh))
-    stored, used = weight_specs(("vocab", "hidden"), head.shape, settings.mesh)
+    token_spec = compute_spec(("batch", "seq"), weights.shape, free_sizes(settings.mesh))
+    targets, *heads = (*targets, head) if settings.divergence else (targets, head)
+    head_specs = [weight_specs(("vocab", "hidden"), each.shape, settings.mesh) for each in heads]
+    stored, used = head_specs[-1]
     token_axes, vocab_axes = mesh_axes(token_spec), mesh_axes(used)
 
-    def on_device(hidden: Array, head: Array, targets: Array, weights: Array) -> tuple:
+    def whole(head: Array, specs: tuple) -> Array:
         narrowest = min(head.dtype, hidden.dtype, key=lambda dtype: dtype.itemsize)
-        whole_head = gather(head.astype(narrowest), stored, used).astype(hidden.dtype)
-        flat = hidden.reshape(-1, hidden.shape[-1]), whole_head, targets.ravel(), weights.ravel()
-        per_token, d_hidden, d_head = _chunked(settings, *flat, token_axes, vocab_axes, with_gradients)
+        return gather(head.astype(narrowest), *specs).astype(hidden.dtype)
+
+    def on_device(hidden: Array, heads: list[Array], targets: Array, weights: Array) -> tuple:
+        states, ids, shares = (lax.collapse(each, 0, 2) for each in (hidden, targets, weights))
+        per_token, d_hidden, d_head = _chunked(
+            settings,
+            states,
+            [*map(whole, heads, head_specs)],
+            ids,
+            shares,
+            token_axes,
+            vocab_axes,
+            with_gradients,
+        )
         if d_hidden is not None:
             d_hidden = lax.psum(d_hidden, vocab_axes).reshape(hidden.shape)
         if d_head is not None:
@@ -133,17 +171,38 @@ def _sharded(
                 d_head.astype(hidden.dtype) if token_axes else d_head, stored, used, token_axes
             )
             d_head = d_head.astype(head.dtype)
-        return tuple(each.reshape(targets.shape) for each in per_token), d_hidden, d_head
+        return tuple(each.reshape(weights.shape) for each in per_token), d_hidden, d_head
 
-    specs = (token_spec, stored, token_spec, token_spec), (token_spec, token_spec, stored)
-    return on_each_device(on_device, settings.mesh, *specs)(hidden, head, targets, weights)
+    given = token_spec, [specs[0] for specs in head_specs], token_spec, token_spec
+    run = on_each_device(on_device, settings.mesh, given, (token_spec, token_spec, stored))
+    return run(hidden, heads, targets, weights)
+
+
+def _cross_entropy(
+    logits: Float[Array, "tokens vocab_part"],
+    target: Int[Array, " tokens"],
+    vocab_axes: tuple[str, ...],
+    z_loss: float,
+) -> tuple[Array, ...]:
+    """Return each token's loss, whether its target is the likeliest, any z-loss, and the gradient."""
+    part = logits.shape[-1]
+    ids = jnp.arange(part) + (lax.axis_index(vocab_axes) * part if vocab_axes else 0)
+    peak = lax.pmax(logits.max(-1), vocab_axes)
+    shifted, is_target = logits - peak[:, None], ids == target[:, None]
+    total, chosen = lax.psum((jnp.exp(shifted).sum(-1), jnp.where(is_target, logits, 0).sum(-1)), vocab_axes)
+    loss, softmax = jnp.log(total) - (chosen - peak), jnp.exp(shifted) / total[:, None]
+    if not z_loss:
+        return loss, chosen >= peak, softmax - is_target
+    log_z = jnp.log(total) + peak
+    penalty = z_loss * log_z**2
+    return loss + penalty, chosen >= peak, penalty, softmax * (1 + 2 * z_loss * log_z[:, None]) - is_target
 
 
 def _chunked(
     settings: _Settings,
     hidden: Float[Array, "tokens hidden"],
-    head: Float[Array, "vocab_part hidden"],
-    targets: Int[Array, " tokens"],
+    heads: list[Float[Array, "vocab_part hidden"]],
+    targets: Int[Array, " tokens"] | Float[Array, "tokens their_hidden"],
     weights: Float[Array, " tokens"],
     token_axes: tuple[str, ...],
     vocab_axes: tuple[str, ...],
@@ -155,12 +214,10 @@ def _chunked(
         jnp.pad(array[order], [(0, -tokens % chunk)] + [(0, 0)] * (array.ndim - 1))
         for array in (hidden, targets, weights)
     )
-    ids = jnp.arange(len(head)) + (lax.axis_index(vocab_axes) * len(head) if vocab_axes else 0)
-
     on_cpu = platform_of(settings.mesh) == "cpu"
     multiply = cpu_matmul if on_cpu else einsum
     held = partial(cpu_operand, matmul_dtype=settings.matmul_dtype) if on_cpu else lambda array: array
-    head = held(head)
+    *their_head, head = map(held, heads)
 
     def one_chunk(index: Array, carry: tuple) -> tuple:
         per_token, d_hidden, d_head = carry
@@ -168,26 +225,17 @@ def _chunked(
             lax.dynamic_slice_in_dim(array, index * chunk, chunk) for array in (hidden, targets, weights)
         )
         logits = capped(multiply("td,vd->tv", held(part), head), settings.softcap)
-        peak = lax.pmax(logits.max(-1), vocab_axes)
-        shifted, is_target = logits - peak[:, None], ids == target[:, None]
-        total, chosen = lax.psum(
-            (jnp.exp(shifted).sum(-1), jnp.where(is_target, logits, 0).sum(-1)), vocab_axes
-        )
-        loss = jnp.where(weight != 0, jnp.log(total) - (chosen - peak), 0)
-        found: tuple = (loss, chosen >= peak)
-        if settings.z_loss:
-            log_z = jnp.log(total) + peak
-            penalty = settings.z_loss * log_z**2
-            found = (loss + penalty, chosen >= peak, penalty)
+        if divergence := settings.divergence:
+            theirs = capped(multiply("td,vd->tv", held(target), *their_head), divergence.teacher_softcap)
+            loss, *others, d_logits = divergence.of(logits, theirs, vocab_axes)
+        else:
+            loss, *others, d_logits = _cross_entropy(logits, target, vocab_axes, settings.z_loss)
+        found = jnp.where(weight != 0, loss, 0), *others
         write = partial(lax.dynamic_update_slice_in_dim, start_index=index * chunk, axis=0)
         per_token = jax.tree.map(write, per_token, found)
         if d_hidden is None:
             return per_token, None, None
-        softmax = jnp.exp(shifted) / total[:, None]
-        if settings.z_loss:
-            softmax *= 1 + 2 * settings.z_loss * log_z[:, None]
-        d_logits = (softmax - is_target) * weight[:, None]
-        d_logits = through_cap(d_logits, logits, settings.softcap).astype(part.dtype)
+        d_logits = through_cap(d_logits * weight[:, None], logits, settings.softcap).astype(part.dtype)
         # Made once. Otherwise the compiler works the exponentials into both matmuls, tile by tile.
         d_logits = lax.optimization_barrier(held(d_logits))
         d_part = multiply("tv,vd->td", d_logits, head).astype(part.dtype)

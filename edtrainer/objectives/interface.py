@@ -13,6 +13,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params
 from edtrainer.objectives.policy import Batch, Policy
+from edtrainer.objectives.teacher import Teacher
 from edtrainer.sharding.rules import by_batch
 
 # The log's own fields. A count or a metric of such a name would replace one, or be replaced by it.
@@ -30,14 +31,18 @@ class Objective(ABC):
     fields: ClassVar[tuple[Field, ...]] = ()
     # Whether the starting model scores every example beforehand, for `Policy.reference_log_probs`.
     needs_reference: ClassVar[bool] = False
+    # Whether `--teacher` names a second, frozen model, for `Policy.teacher`.
+    needs_teacher: ClassVar[bool] = False
     # AdamW's default when all of a pretrained model trains.
     learning_rate: ClassVar[float] = 2e-5
     # For the planner. The backward pass makes the logits again, unless the loss is a `Policy.summed_loss`.
     recomputes_logits: ClassVar[bool] = True
-    # The options under `preference` that it takes, with their defaults. An instance has the run's values.
+    # The options of each group that it takes, with their defaults. An instance has the run's values.
     preference: Mapping[str, Any] = {}
+    distill: Mapping[str, Any] = {}
     # As `--objective` gave it.
     name: str = ""
+    teacher: Teacher | None = None
 
     @abstractmethod
     def loss(self, model: Policy, batch: Batch) -> Outcome:
@@ -45,7 +50,7 @@ class Objective(ABC):
 
     def loss_fn(self, decoder: Decoder, training: bool = True) -> LossFn:
         def with_model_terms(params: Params, frozen: Params, batch: Batch, key: jax.Array) -> Outcome:
-            model = Policy(decoder, frozen | params, batch)
+            model = Policy(decoder, frozen | params, batch, self.teacher)
             own, shared = self.loss(model, batch), model.terms(training)
             _check_outcome(own, shared, f"objective {self.name or type(self).__name__}")
             return Outcome(

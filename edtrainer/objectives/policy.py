@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,11 @@ from jaxtyping import Array, Float, Num
 from edtrainer.engine.terms import Outcome, WeightedSum
 from edtrainer.io.errors import UserError
 from edtrainer.kernels import cross_entropy
+from edtrainer.kernels.divergence import Divergence
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params
 from edtrainer.objectives.reference_table import VALUES, content_keys, look_up
+from edtrainer.objectives.teacher import Teacher
 from edtrainer.sharding.mesh import platform_of
 
 T = TypeVar("T")
@@ -31,6 +33,7 @@ class Policy:
     decoder: Decoder
     params: Params
     batch: Batch
+    _teacher: Teacher | None = None
 
     @property
     def hidden(self) -> Float[Array, "batch seq hidden"]:
@@ -67,6 +70,25 @@ class Policy:
         known = look_up(self.params, example_keys(self.batch))
         return jnp.where(self.by_example(self.batch["weights"]) > 0, known, 0)
 
+    @cached_property
+    def teacher(self) -> "Policy":
+        """The teacher applied to the same micro-batch, for an objective that `needs_teacher`."""
+        if self._teacher is None:
+            raise UserError("objective: its loss uses a teacher. Set needs_teacher = True in its class.")
+        return Policy(*self._teacher.beside(self.decoder, self.params), self.batch)
+
+    def summed_divergence(
+        self, weights: PerToken, beta: float = 0.0, temperature: float = 1.0
+    ) -> tuple[Float[Array, ""], ...]:
+        """The divergence from the teacher summed over weighted tokens, and the weight of those where both
+        find the same token likeliest. `beta` is 0 for the forward KL, 1 for the reverse, and else JSD's."""
+        teacher = self.teacher
+        divergence = Divergence(beta, temperature, teacher.decoder.config.logit_softcap)
+        targets = teacher.hidden, teacher.decoder.head(teacher.params)
+        return self._with_head(
+            partial(cross_entropy.token_divergence, divergence=divergence), weights, targets
+        )
+
     def by_example(self, values: Num[Array, "batch seq"]) -> PerExample:
         """Sum over each example's tokens."""
         return by_example(values, self.batch["segments"])
@@ -88,9 +110,9 @@ class Policy:
         batch = self.batch
         return self.decoder.forward(self.params, batch["tokens"], batch["segments"], batch["positions"])
 
-    def _with_head(self, kernel: Callable[..., T], weights: PerToken) -> T:
-        decoder, targets = self.decoder, self.batch["targets"]
-        chunk = cross_entropy.chunk_tokens(targets.size, platform_of(decoder.mesh))
+    def _with_head(self, kernel: Callable[..., T], weights: PerToken, targets: Any = None) -> T:
+        decoder, targets = self.decoder, targets or self.batch["targets"]
+        chunk = cross_entropy.chunk_tokens(weights.size, platform_of(decoder.mesh))
         settings = decoder.config.logit_softcap, decoder.trains_head, decoder.kernels.matmul_dtype
         return kernel(
             self.hidden, decoder.head(self.params), targets, weights, decoder.mesh, chunk, *settings

@@ -48,7 +48,7 @@ def train_program(
     kinds = {name: ParameterKind(weight.role, weight.stacked) for name, weight in decoder.trained.items()}
     optimizer = build_optimizer(rule, kinds, own_rates)
     state = abstract_state(abstract(decoder.trained, mesh), optimizer, mesh)
-    frozen = abstract(decoder.frozen, mesh)
+    frozen = abstract(decoder.frozen | (objective.teacher.weights if objective.teacher else {}), mesh)
     for name, array in as_arrays({}).items() if objective.needs_reference else ():
         frozen[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=replicated(mesh))
     step = make_train_step(

@@ -3,14 +3,16 @@
 import functools
 import importlib
 import math
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
+from edtrainer.config.base import Options
+from edtrainer.config.distill import DistillOptions
 from edtrainer.config.rows import DEFAULT_OBJECTIVES, RowShape, RowSpec
+from edtrainer.config.tuning import PreferenceOptions
 from edtrainer.io.errors import UserError
 from edtrainer.io.user_code import file_version, load_reference
 
 if TYPE_CHECKING:
-    from edtrainer.config.tuning import PreferenceOptions
     from edtrainer.objectives.interface import Objective
 
 OBJECTIVES = {
@@ -18,7 +20,10 @@ OBJECTIVES = {
     "sft": "language_model:Supervised",
     "dpo": "dpo:DPO",
     "orpo": "orpo:ORPO",
+    "distill": "distill:Distillation",
 }
+# The groups of options from which an objective takes some, each in an attribute of the group's name.
+OPTION_GROUPS: dict[str, type[Options]] = {"preference": PreferenceOptions, "distill": DistillOptions}
 
 
 def row_spec(name: str) -> RowSpec:
@@ -34,14 +39,31 @@ def objective_name(asked: str, shape: RowShape) -> str:
     return DEFAULT_OBJECTIVES[shape] if asked == "auto" else asked
 
 
-def find_objective(name: str, preference: "PreferenceOptions | None" = None) -> "Objective":
+def find_objective(name: str, *groups: Options) -> "Objective":
     """`name` is one of `OBJECTIVES`, or the user's own class as `file.py:name` or `module:name`."""
     objective = _class_of(name)()
-    given = preference.model_dump(exclude_none=True) if preference else {}
-    for option in given.keys() - objective.preference.keys():
-        raise UserError(f"preference.{option} has no effect with the objective {name}. Leave it out.")
-    objective.name, objective.preference = name, {**objective.preference, **given}
+    objective.name, by_kind = name, {type(options): options for options in groups}
+    for group, kind in OPTION_GROUPS.items():
+        given = by_kind[kind].model_dump(exclude_none=True) if kind in by_kind else {}
+        for option in given.keys() - getattr(objective, group).keys():
+            raise UserError(f"{group}.{option} has no effect with the objective {name}. Leave it out.")
+        setattr(objective, group, {**getattr(objective, group), **given})
     return objective
+
+
+def option_groups(options: Options) -> list[Options]:
+    """Return those of a command's groups that objectives take options from."""
+    return [getattr(options, group) for group in OPTION_GROUPS if hasattr(options, group)]
+
+
+def option_values(objective: "Objective") -> dict[str, Any]:
+    """Return the value of each option that it takes, by dotted name."""
+    return {
+        f"{group}.{option}": value
+        for group in OPTION_GROUPS
+        for option, value in getattr(objective, group).items()
+        if value is not None
+    }
 
 
 def _class_of(name: str) -> "type[Objective]":
@@ -59,7 +81,6 @@ def _class_of(name: str) -> "type[Objective]":
 # A job asks several times. Only an edit, which changes `version`, runs the user's file again.
 @functools.lru_cache(1)
 def _users_class(name: str, version: object) -> "type[Objective]":
-    from edtrainer.config.tuning import PreferenceOptions
     from edtrainer.data.fields import check_fields
     from edtrainer.objectives.interface import Objective
 
@@ -75,8 +96,9 @@ def _users_class(name: str, version: object) -> "type[Objective]":
     if not (isinstance(rate := found.learning_rate, int | float) and 0 < rate < math.inf):
         raise UserError(f"{place}: its learning_rate is {rate!r:.40}. Give a number above 0.")
     check_fields(found.fields, place)
-    for option in found.preference.keys() - PreferenceOptions.model_fields.keys():
-        raise UserError(
-            f"{place}: there is no option preference.{option}. Make it an attribute of the class."
-        )
+    for group, kind in OPTION_GROUPS.items():
+        for option in getattr(found, group).keys() - kind.model_fields.keys():
+            raise UserError(
+                f"{place}: there is no option {group}.{option}. Make it an attribute of the class."
+            )
     return found

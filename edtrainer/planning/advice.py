@@ -1,6 +1,7 @@
 """Say what would fit when nothing does, and warn when the estimate is too close to call."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -65,6 +66,12 @@ def _ways_out(
     for name, bits in (("int8", 8), ("nf4", 4)) if work.tuning.lora else ():
         if _best(replace(work, tuning=replace(work.tuning, bits=bits)), machine, given):
             yield f"--quantize {name}"
+            break
+    for name, bits in (("int8", 8), ("nf4", 4)) if (teacher := work.objective.teacher) else ():
+        objective = copy.copy(work.objective)
+        objective.teacher = teacher and replace(teacher, tuning=replace(teacher.tuning, bits=bits))
+        if _best(replace(work, objective=objective), machine, given):
+            yield f"--teacher-quantize {name}"
             break
     for name in ("lion", "adafactor") if work.optimizer else ():
         if _best(replace(work, optimizer=name), machine, given):

@@ -16,12 +16,14 @@ from typing import Any
 
 import jax
 
+from edtrainer.config.load import nest
 from edtrainer.io.errors import RunFailed
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.program import train_program
-from edtrainer.objectives.registry import find_objective
+from edtrainer.objectives.registry import OPTION_GROUPS, find_objective, option_values
+from edtrainer.objectives.teacher import Teacher
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning import stand_ins
 from edtrainer.planning.chips import parse_topology
@@ -58,6 +60,9 @@ def compile_apart(
         | {"config": model, "tuning": asdict(work.tuning), "objective": work.objective.name},
         "layout": asdict(layout),
         "text": text and str(text),
+        "values": option_values(work.objective),
+        "teacher": (teacher := work.objective.teacher)
+        and [dict(teacher.architecture.settings), asdict(teacher.tuning)],
     }
     if not topology and jax.default_backend() != "cpu":
         # This process already holds the accelerators, so no other could use them.
@@ -82,15 +87,21 @@ def compile_apart(
 
 
 def _compile(
-    topology: str | None, work: dict[str, Any], layout: dict[str, Any], text: str | None
+    topology: str | None,
+    work: dict[str, Any],
+    layout: dict[str, Any],
+    text: str | None,
+    values: dict[str, Any],
+    teacher: list | None,
 ) -> CompiledStep:
     machine = parse_topology(topology) if topology else detect_machine(jax.devices())
     config = read_architecture(work["config"], "config.json").config
+    groups = (OPTION_GROUPS[group](**given) for group, given in nest(values).items())
+    objective = find_objective(work["objective"], *groups)
+    if teacher:
+        objective.teacher = Teacher(read_architecture(teacher[0], "teacher"), Tuning.from_json(teacher[1]))
     job = replace(
-        Workload(**work),
-        config=config,
-        tuning=Tuning.from_json(work["tuning"]),
-        objective=find_objective(work["objective"]),
+        Workload(**work), config=config, tuning=Tuning.from_json(work["tuning"]), objective=objective
     )
     chosen, chip = Layout(**layout), machine.chip
     mesh = build_mesh(chosen.mesh, stand_ins.stand_ins(machine) if topology else jax.devices())

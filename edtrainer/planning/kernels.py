@@ -27,8 +27,8 @@ def choose_kernels(work: Workload, layout: Layout, chip: Chip, present: bool = T
     name, attention = choose_attention(work.attention, target, attention_cases(work))
     kernels = Kernels(attention, matmul_dtype=work.matmul_dtype, attention_name=name)
     tokens = layout.micro_batch_size * work.seq_len // layout.mesh["sp"]
-    if work.experts:
-        name, experts = choose_experts(target, experts_case(work, layout.mesh, tokens))
+    if routed := next((model for model in work.models if model.experts), None):
+        name, experts = choose_experts(target, experts_case(routed, layout.mesh, tokens))
         kernels = replace(kernels, experts=experts, experts_name=name)
     if work.matmul_dtype in ("fp8", "int8") and present:
         mlp = work.config.mlp_width // layout.mesh["tp"]
@@ -68,7 +68,8 @@ def attention_cases(work: Workload) -> list[AttentionCase]:
         settings = kind.window, config.attention_softcap, kind.sinks, kind.value_head_size(config)
         return AttentionCase(work.seq_len, config.heads // kv_heads, head_size, work.dtype, *settings)
 
-    return list(dict.fromkeys(map(case, dict.fromkeys(config.attention))))
+    theirs = attention_cases(work.teacher) if work.teacher else []
+    return list(dict.fromkeys([*map(case, dict.fromkeys(config.attention)), *theirs]))
 
 
 def experts_case(work: Workload, mesh: Mapping[str, int], tokens: int) -> MatmulCase:

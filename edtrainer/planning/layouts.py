@@ -93,6 +93,11 @@ def mesh_problem(work: Workload, mesh: Mapping[str, int], slices: int) -> str | 
         )
     if mesh["dp"] % slices:
         return f"mesh.dp={mesh['dp']} must be a multiple of the {slices} slices: only dp may span them."
+    # To a dense teacher, `ep` is as `fsdp`.
+    if (teacher := work.teacher) and (
+        problem := mesh_problem(teacher, mesh if teacher.experts else {**mesh, "ep": 1}, slices)
+    ):
+        return f"teacher: {problem}"
     return None
 
 

@@ -59,8 +59,17 @@ def estimate_memory(work: Workload, layout: Layout, chip: Chip) -> Memory:
     # A frozen head that needs neither gathering nor casting is read in place.
     in_place = table.dtype == work.dtype and _stored(table, sizes) == value * head
     loss = logits + (4 + value if work.trained_head else 0 if in_place else value) * head
+    forward = 4 * head + logits
+    if teacher := work.teacher:
+        # Its layers run first, and leave their last hidden states. Its head and logits are live in the loss.
+        theirs = estimate_memory(teacher, layout, chip)
+        its_loss = 2 * logits + value * (
+            _used(teacher.weights["embedding"], sizes) + 2 * tokens * teacher.config.width
+        )
+        frozen += theirs.weights
+        loss, forward = (max(own + its_loss, theirs.activations) for own in (loss, forward))
     if work.optimizer is None:
-        return Memory(trained + frozen, 0, 0, max(layer // 2, 4 * head + logits))
+        return Memory(trained + frozen, 0, 0, max(layer // 2, forward))
     gradients = trained * (2 if layout.micro_batches(work.batch_size) > 1 else 1)
     # Muon orthogonalises a stack of matrices at a time, after the activations are gone.
     update = 3 * largest if work.optimizer == "muon" else 0
@@ -78,7 +87,7 @@ def cudnn_scratch(work: Workload, layout: Layout) -> int:
     return heads * (per_value * config.head_size + 4 * documents_per_round(work.seq_len))
 
 
-@lru_cache(maxsize=1)  # Layouts come mesh by mesh.
+@lru_cache(maxsize=2)  # Layouts come mesh by mesh.
 def _state(work: Workload, mesh: tuple[tuple[str, int], ...]) -> tuple[int, int, int, int]:
     """Bytes on a chip of the trained weights, the frozen ones, the moments and the largest trained matrix."""
     sizes = dict(mesh)

@@ -19,6 +19,7 @@ from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.program import TrainProgram, train_program
 from edtrainer.objectives.registry import find_objective, objective_name
+from edtrainer.objectives.teacher import Teacher
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.optimizers.updates import OwnRates
 from edtrainer.planning.advice import close_call, nothing_fits
@@ -86,6 +87,11 @@ class Placement:
         return [
             f"model: {self.work.parameters:,} parameters{tuned}, {self.work.dtype}{matmuls}, "
             f"{self.attention} attention{experts}{remat}",
+            *(
+                f"teacher: {each.parameters:,} parameters, frozen in "
+                f"{f'{each.tuning.bits} bits' if each.tuning.bits else each.tuning.frozen_dtype}"
+                for each in self.work.models[1:]
+            ),
             f"mesh: {meshes.describe(layout.mesh)} on {self.machine.chips} x {chip.name}, using an estimated "
             f"{self.choice.memory.peak / GIB:,.1f} of {chip.memory / GIB:,.1f} GiB each",
             f"batch: {self.batch_size:,} rows of {self.seq_len:,} tokens, "
@@ -99,6 +105,7 @@ def place(
     seq_len: int,
     tuning: Tuning | None = None,
     frozen_dtype: Callable[[], str] | None = None,
+    teacher: Teacher | None = None,
 ) -> Placement:
     """Plan for this process's devices. Raises if nothing fits, before any weight is loaded.
 
@@ -107,7 +114,8 @@ def place(
     devices = jax.devices()
     machine = detect_machine(devices)
     training = options if isinstance(options, TrainOptions) else None
-    work = workload(options, config, seq_len, machine, training.optimizer.name if training else None, tuning)
+    optimizer = training.optimizer.name if training else None
+    work = workload(options, config, seq_len, machine, optimizer, tuning, teacher)
     check_batch_fits_host(work.batch_size, seq_len, jax.process_count())
     given = Constraints(
         options.mesh.given(), options.micro_batch_size, training.remat if training else "auto"
@@ -138,6 +146,7 @@ def workload(
     machine: Machine,
     optimizer: str | None,
     tuning: Tuning | None = None,
+    teacher: Teacher | None = None,
 ) -> Workload:
     on_cpu = machine.chip.platform == "cpu"
     shards = meshes.batch_shards(default_mesh(machine, options.mesh.given()))
@@ -145,6 +154,7 @@ def workload(
     check_batch_is_countable(batch_size, seq_len)
     dtype = options.dtype or ("float32" if on_cpu else "bfloat16")
     objective = find_objective(objective_name(getattr(options, "objective", "auto"), "lm"))
+    objective.teacher = teacher
     work = Workload(
         config, seq_len, batch_size, dtype, optimizer, options.attention, tuning or Tuning(), objective
     )

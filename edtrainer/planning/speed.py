@@ -31,9 +31,8 @@ class Speed:
 
 def model_flops(work: Workload) -> float:
     """Forward and backward FLOPs per token, with nothing recomputed. A frozen weight needs no gradient."""
-    config, every, backward = work.config, range(work.config.layers), work.backward_layers
-    head = config.vocab * config.width
-    forward = 2 * (work.multiplied(every) + head) + _mixer_flops(work, every)
+    head, backward = work.config.vocab * work.config.width, work.backward_layers
+    forward = sum(map(_forward_flops, work.models))
     to_inputs = 2 * (work.multiplied(backward) + head * bool(backward)) + 2 * _mixer_flops(work, backward)
     return forward + to_inputs + 2 * work.multiplied_and_trained
 
@@ -46,7 +45,12 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
     flops = tokens * _token_flops(work, layout.remat) / tp
     (common, experts), (trained_common, trained_experts) = _weight_bytes(work)
     # Each micro-batch reads the weights twice and writes their gradients; the update passes over the state.
-    moved = (2 * common + trained_common) / tp, (2 * experts + trained_experts) / (tp * ep)
+    # A teacher's are read once.
+    once = _weight_bytes(work.teacher)[0] if work.teacher else (0, 0)
+    moved = (
+        (2 * common + trained_common + once[0]) / tp,
+        (2 * experts + trained_experts + once[1]) / (tp * ep),
+    )
     gradients = (trained_common + trained_experts) / (fsdp * ep * sp * tp)
     memory_traffic = micro_batches * sum(moved) + gradients / value * (28 + 8 * micro_batches)
     # Float32 runs at half of the bfloat16 rate, and many CPUs gain nothing from bfloat16.
@@ -83,6 +87,10 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
         # Tokens go to the experts and come back; a recomputation needs only the first.
         collective(per_feature * config.width * ep, ep, ep * sp * tp, 5 * routed * micro_batches, line),
     ]
+    for teacher in (model.config for model in work.models[1:]):
+        exposed.append(
+            collective(per_feature * teacher.width, tp, tp, 4 * teacher.layers * micro_batches, line)
+        )
     # One micro-batch's gradients cross `dp` layer by layer. Accumulated ones cross together, at the end.
     (hidden if micro_batches == 1 else exposed).append(
         collective(gradients / config.layers, dp, machine.chips, 2 * config.layers)
@@ -93,6 +101,11 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
     seconds = max(compute_s, hidden_s) + _EXPOSED_SHARE * min(compute_s, hidden_s)
     seconds += sum(seconds for _, seconds in exposed)
     return Speed(flops, sum(received for received, _ in hidden + exposed), seconds)
+
+
+def _forward_flops(work: Workload) -> float:
+    config, every = work.config, range(work.config.layers)
+    return 2 * (work.multiplied(every) + config.vocab * config.width) + _mixer_flops(work, every)
 
 
 @lru_cache(maxsize=4)
@@ -111,7 +124,7 @@ def _token_flops(work: Workload, remat: str) -> float:
     return model_flops(work) + again + logits
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _weight_bytes(work: Workload) -> tuple[tuple[int, int], tuple[int, int]]:
     """As they are gathered: of all weights and of those that train, each outside the experts and in them."""
 

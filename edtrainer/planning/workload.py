@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from edtrainer.models.config import DecoderConfig, Experts
 from edtrainer.models.layers.interface import Layer
@@ -37,6 +38,19 @@ class Workload:
     def stated_dtype(self) -> str:
         """The `dtype` option that gives this workload."""
         return "bfloat16" if self.matmul_dtype == "bfloat16" else self.dtype
+
+    @cached_property
+    def teacher(self) -> "Workload | None":
+        """The forward pass of the objective's teacher, over the same batch."""
+        if not (teacher := self.objective.teacher):
+            return None
+        own: dict[str, Any] = {"config": teacher.architecture.config, "tuning": teacher.tuning}
+        return replace(self, **own, optimizer=None, objective=find_objective("lm"))
+
+    @property
+    def models(self) -> "list[Workload]":
+        """All that run in the step. They share its mesh and its kernels."""
+        return [self, *filter(None, [self.teacher])]
 
     @cached_property
     def weights(self) -> dict[str, Weight]:

@@ -9,7 +9,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.models.hf.adapters import Adapted
 from edtrainer.models.hf.units import ALL_LINEAR, find_targets, sparse_tuning, target_names, units
 from edtrainer.models.tuning.selection_file import read_selection
-from edtrainer.models.tuning.tuning import Lora, Tuning
+from edtrainer.models.tuning.tuning import BITS, Lora, Tuning
 from edtrainer.pretrained.source import ModelSource
 
 
@@ -40,9 +40,8 @@ def choose_tuning(options: TuningOptions, source: ModelSource, stored_dtype: Cal
         return replace(sparse_tuning(architecture, selection, stored_dtype()), tokens=source.tokens)
     if lora.rank:
         targets = find_targets(architecture, lora.targets or [ALL_LINEAR])
-        bits = {"int8": 8, "nf4": 4, None: None}[options.quantize]
         adapter = Lora(lora.rank, lora.alpha or 2.0 * lora.rank, targets)
-        return Tuning(stored_dtype(), bits, adapter, tokens=source.tokens)
+        return Tuning(stored_dtype(), BITS[options.quantize], adapter, tokens=source.tokens)
     for name, value in {
         "quantize": options.quantize,
         "lora.alpha": lora.alpha,

@@ -50,6 +50,7 @@ class RunRecord:
     # Of a fork: the parent's `path` and the `step` that it goes on from, and the data's cursor there.
     parent: dict[str, Any] | None = None
     data_start: dict[str, Any] = field(default_factory=lambda: {"batch": 0})
+    teacher_fingerprint: str | None = None
 
     @property
     def start_step(self) -> int:

@@ -121,6 +121,8 @@ def check_same_run(earlier: RunRecord, now: RunRecord, out: str, moves_decay: bo
         causes.append("a streamed file (--data) has been replaced or edited")
     if not causes and now.tuning != earlier.tuning:
         causes.append("the weights that train (--trainable), or the type of the frozen ones, are different")
+    if not causes and now.teacher_fingerprint != earlier.teacher_fingerprint:
+        causes.append("the teacher (--teacher) has other weights, or another config.json")
     if now.steps < earlier.steps:
         causes.append(
             f"its length (--steps or --epochs) was {earlier.steps} steps and may not fall to {now.steps}"

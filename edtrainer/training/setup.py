@@ -18,11 +18,18 @@ from edtrainer.io.terminal import warn
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.language_model import LanguageModel
-from edtrainer.objectives.registry import find_objective, objective_name, row_spec
+from edtrainer.objectives.registry import (
+    find_objective,
+    objective_name,
+    option_groups,
+    option_values,
+    row_spec,
+)
 from edtrainer.optimizers.updates import OwnRates
 from edtrainer.planning.batch_limits import check_batch_is_filled
 from edtrainer.planning.placement import Placement, place
 from edtrainer.pretrained.source import ModelSource
+from edtrainer.pretrained.teacher import TeacherSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
 from edtrainer.pretrained.vocabulary import markers_to_train, with_added_tokens
 from edtrainer.runs.folder import TOKENIZER_VERSION, RunFolder, RunRecord
@@ -61,6 +68,7 @@ class Setup:
     measures: Measures
     callbacks: list[Any]
     own_rates: OwnRates
+    teacher: TeacherSource | None
 
     def describe(self) -> list[str]:
         optimizer, steps, rows = self.options.optimizer, self.record.steps, self.data.rows
@@ -88,6 +96,7 @@ class Setup:
             "data": record.data_fingerprint,
             "eval_data": record.eval_fingerprint,
             "steps": record.steps,
+            "the teacher": record.teacher_fingerprint,
             "the weights that train": record.tuning,
             "eval_every": options.eval_every,
             "checkpoint": options.checkpoint.model_dump(),
@@ -119,7 +128,11 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         seq_len = source.row_length(settled.options.seq_len)
         tuning = _tuning(settled, source, past if taken else None)
         stored = None if options.init == "random" else source.frozen_dtype
-        placement = place(settled.options, source.architecture.config, seq_len, tuning, stored)
+        if teacher := TeacherSource.open(options, options.objective, seq_len):
+            teacher.check_vocabulary(tokenizer, options)
+        second = teacher.model if teacher else None
+        placement = place(settled.options, source.architecture.config, seq_len, tuning, stored, second)
+        teacher_fingerprint = teacher.fingerprint if teacher else None
     if any("strftime_now" in template for template in tokenizer.templates.values()):
         settled.fill({"template_date": today})
     preparing = settled.options
@@ -135,7 +148,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         if is_new_chat and (markers := markers_to_train(options, source, tokenizer, data.shape)):
             source, _ = with_added_tokens(source, tokenizer, settled.fill({"add_tokens": markers}).add_tokens)
             tuning = _tuning(settled, source, None)
-            placement = place(settled.options, source.architecture.config, seq_len, tuning, stored)
+            placement = place(settled.options, source.architecture.config, seq_len, tuning, stored, second)
         samples, date = None, settled.options.template_date or datetime.date.fromisoformat(today)
         measures = Measures(options, eval_data, rows, source, tokenizer, date)
         if options.samples.prompts:
@@ -154,7 +167,8 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         data, start = in_lanes_of(data, data_start), forked["step"] if forked else 0
         steps = run_steps(options, data.rows, placement.batch_size, start, data_start["batch"])
         objective = _objective(settled.options, data)
-        settled.fill({f"preference.{name}": value for name, value in objective.preference.items()})
+        objective.teacher = second
+        settled.fill(option_values(objective))
         fine_tuning_lr = objective.learning_rate if options.init == "pretrained" else None
         defaults = settled.options.optimizer.defaults(steps, fine_tuning_lr, bool(tuning.frozen_dtype))
         # A run that began without these goes on without.
@@ -187,6 +201,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         adapter_base=(past.adapter_base if past else _adapter_base(source)) if tuning.lora else None,
         parent=forked,
         data_start=data_start,
+        teacher_fingerprint=teacher_fingerprint,
         tokenizer_version=past.tokenizer_version if past else TOKENIZER_VERSION,
     )
     setup = Setup(
@@ -204,6 +219,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         measures,
         callbacks,
         rates,
+        teacher,
     )
     hosts.require_same(setup.facts())
     if earlier:
@@ -217,7 +233,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
 
 
 def _objective(options: TrainOptions, data: Prepared) -> Objective:
-    objective = find_objective(objective_name(options.objective, data.shape), options.preference)
+    objective = find_objective(objective_name(options.objective, data.shape), *option_groups(options))
     if isinstance(objective, LanguageModel):
         objective.z_loss = options.z_loss
     elif options.z_loss:

@@ -180,12 +180,13 @@ class Training:
         trained, frozen = load() if load else ({}, start.restore(decoder.frozen))
         if load:
             start.save(frozen | trained if needs_reference else frozen)
+        teacher = self.setup.teacher.read(decoder.mesh) if self.setup.teacher else {}
         if not needs_reference:
-            return trained, frozen
+            return trained, frozen | teacher
         table = reference_table(
             self.setup, start, self.loader, lambda: frozen | (trained or start.restore(decoder.trained))
         )
-        return trained, frozen | table
+        return trained, frozen | teacher | table
 
     def _compare_with_search(self, step: jax.stages.Compiled) -> None:
         file, platform = self.setup.options.trainable, self.setup.placement.machine.chip.platform

@@ -25,6 +25,7 @@ from edtrainer.models.tuning.selection import Rank, overlay
 from edtrainer.models.weights import Weight, describe_weights
 
 PARTS = {Rank.ALL: "all", Rank.UP_1_2_PART: "top", Rank.LOWER_1_2_PART: "bottom"}
+BITS = {"int8": 8, "nf4": 4, None: None}
 # The weights with a row for each token.
 TABLES = frozenset(["embedding", "head"])
 
