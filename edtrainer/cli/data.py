@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from edtrainer.data.listing import StoredTokens
     from edtrainer.jobs.prepare_data import DataResult
+    from edtrainer.training.step_batch import StepBatch
 
 SUMMARY = "Tokenise data, and show where every token goes and which are targets."
 OPTIONS = PrepareDataOptions
@@ -23,10 +24,22 @@ def run(config: str | None, given: dict[str, Any], as_json: bool) -> None:
     from rich.console import Console
 
     from edtrainer.io.terminal import printable, say
-    from edtrainer.jobs.prepare_data import prepare_with, read_options
+    from edtrainer.jobs.prepare_data import DataResult, prepare_with, read_options
 
     options = read_options(config, given)
     result = prepare_with(options)
+    out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    in_colour = out.color_system is not None and not out.no_color
+    legend = f"targets are {'green' if in_colour else 'in [[double brackets]]'}"
+    if not isinstance(result, DataResult):
+        if as_json:
+            return print("\n".join(json.dumps(vars(example)) for example in result.examples))
+        out.print(f"The batch of step {result.step:,}{', which is left out' * result.skipped} ({legend})")
+        for each in result.examples:
+            place = ", ".join(filter(None, [each.place, each.side]))
+            out.print(printable(f"\nRow {each.row}: {place}"), style="bold")
+            out.print(_marked(result, vars(each), in_colour))
+        return
     if as_json:
         say("\n".join(result.describe()))
         for sides in result.stored_examples():
@@ -36,16 +49,13 @@ def run(config: str | None, given: dict[str, Any], as_json: bool) -> None:
             else:
                 print(json.dumps({side: tokens.listed() for side, tokens in sides.items()}))
         return
-    out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     out.print(printable("\n".join([*result.describe(), f"objective: {result.objective}"])))
     for source in result.account["sources"]:
         out.print(printable(f"\nLengths in {source['source']}, in tokens"))
         out.print("\n".join(_histogram(source["lengths"])))
-    in_colour = out.color_system is not None and not out.no_color
     for number, sides in enumerate(itertools.islice(result.stored_examples(), options.samples), 1):
         for side, part in sides.items():
-            legend = "green" if in_colour else "in [[double brackets]]"
-            out.print(f"\nExample {number}{side and ', ' + side} (targets are {legend})", style="bold")
+            out.print(f"\nExample {number}{side and ', ' + side} ({legend})", style="bold")
             out.print(_sample(result, part, in_colour))
 
 
@@ -60,17 +70,20 @@ def _histogram(lengths: dict[str, int]) -> list[str]:
 def _sample(result: "DataResult", tokens: "StoredTokens", in_colour: bool) -> "Text":
     from rich.text import Text
 
+    size, half = tokens.size, _SAMPLE_TOKENS // 2
+    spans = [(0, size)] if size <= _SAMPLE_TOKENS else [(0, half), (size - half, size)]
+    gap = Text(f"\n... {size - _SAMPLE_TOKENS:,} more tokens ...\n", "italic")
+    return gap.join(_marked(result, tokens.listed(*span), in_colour) for span in spans)
+
+
+def _marked(result: "DataResult | StepBatch", example: dict[str, Any], in_colour: bool) -> "Text":
+    """Decode an example, with its targets marked."""
+    from rich.text import Text
+
     from edtrainer.io.terminal import printable
 
-    size, half = tokens.size, _SAMPLE_TOKENS // 2
-    shown = []
-    for start, stop in [(0, size)] if size <= _SAMPLE_TOKENS else [(0, half), (size - half, size)]:
-        listed = tokens.listed(start, stop)
-        stretch = zip(listed["input_ids"], listed["loss_mask"], strict=True)
-        shown.append(Text())
-        for is_target, run_of_tokens in itertools.groupby(stretch, key=lambda pair: pair[1]):
-            text = printable(result.decode([token for token, _ in run_of_tokens]))
-            shown[-1].append(
-                f"[[{text}]]" if is_target and not in_colour else text, "green" if is_target else "dim"
-            )
-    return Text(f"\n... {size - _SAMPLE_TOKENS:,} more tokens ...\n", "italic").join(shown)
+    shown, pairs = Text(), zip(example["input_ids"], example["loss_mask"], strict=True)
+    for is_target, run_of_tokens in itertools.groupby(pairs, key=lambda pair: pair[1]):
+        text = printable(result.decode([token for token, _ in run_of_tokens]))
+        shown.append(f"[[{text}]]" if is_target and not in_colour else text, "green" if is_target else "dim")
+    return shown

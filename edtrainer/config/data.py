@@ -214,3 +214,13 @@ class PrepareDataOptions(DataOptions, ModelRevision):
     )
     add_tokens: AddedTokens = option_of(TuningOptions, "add_tokens")
     samples: int = option(3, "Examples to show, with their targets marked.", ge=0)
+    run: str | None = option(None, "A run folder: show the batch of its `step`, with files and lines.")
+    step: int | None = option(None, "With `run`: the step whose batch to show.", ge=1)
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if bool(self.run) != bool(self.step):
+            raise ValueError("run and step go together. Pass both, as in --run runs/first --step 43.")
+        if self.data is None and not self.run:
+            raise ValueError("data is required. Pass --data, or set it in the --config file.")
+        return self

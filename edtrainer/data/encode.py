@@ -98,6 +98,13 @@ class Encoder:
         )
         return Encoded(tokens, np.array(index, np.int32).reshape(-1, 3), tally, bad_rows, len(records))
 
+    def count_examples(self, record: Record) -> int:
+        """How many entries of `Encoded.examples` this record gives. Nothing is tokenised."""
+        try:
+            return len(self._drafts(record, collections.Counter(), set()))
+        except BadRow:
+            return 0
+
     def _drafts(self, record: Record, tally: collections.Counter[str], unused: set[str]) -> list[_Draft]:
         body = record.body
         if isinstance(body, BadRow):

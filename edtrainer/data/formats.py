@@ -208,7 +208,7 @@ def _text(path: str, text: IO[str]) -> Iterator[Record]:
                 raise UserError(f"{place}: {cause}.")
             yield Record(place, BadRow(cause), 0)
             return
-        yield Record(path, part, part.end - part.start)
+        yield Record(f"{path}, line {line}", part, part.end - part.start)
         line += part.text.count("\n", part.start, part.end)
 
 

@@ -47,6 +47,8 @@ class _Row(NamedTuple):
     tokens: np.ndarray  # The whole chunk's.
     pieces: np.ndarray  # This row's columns of the chunk's plan.
     after: Place
+    records: list[Record]  # The chunk, and what tokenised it.
+    encoder: Encoder
 
 
 def lane_rows(lanes: int, batch_size: int, rows: range) -> dict[int, range]:
@@ -126,7 +128,8 @@ class _Source:
                 edges = np.searchsorted(plan[0], np.arange(row_count(plan) + 1))
                 for row in range(place.row, row_count(plan)):
                     barren_blocks = 0
-                    yield _Row(tokens, plan[:, edges[row] : edges[row + 1]], place._replace(row=row + 1))
+                    pieces = plan[:, edges[row] : edges[row + 1]]
+                    yield _Row(tokens, pieces, place._replace(row=row + 1), chunk, self.encoder)
                 place = place._replace(record=place.record + len(chunk), row=0)
             place = place._replace(block=place.block + 1, record=0)
             barren_blocks += 1
@@ -194,7 +197,7 @@ class Lanes:
         addresses: list[tuple[int, int]] = []
         size = 0
         for _ in range(batches):
-            rows = self._next_batch()
+            rows = self.next_batch()
             for row in (row for number, row in rows if number in self.rows):
                 addresses.append((-1, 0) if row is None else (0, len(addresses)))
                 if row is None:
@@ -210,7 +213,7 @@ class Lanes:
         plan = np.ascontiguousarray(np.array(pieces, np.int32).reshape(-1, 4).T)
         return np.concatenate(tokens), plan, np.array(addresses).T, cursors
 
-    def _next_batch(self) -> list[tuple[int, _Row | None]]:
+    def next_batch(self) -> list[tuple[int, _Row | None]]:
         rows = []
         for lane, span in self.spans.items():
             # Each lane keeps the mixture's proportions by itself, out of step with its neighbours.

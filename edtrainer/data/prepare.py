@@ -139,7 +139,7 @@ class Preparer:
         ignored = {IGNORED + fold(name): fold(name) for name in self.options.ignore_fields or ()}
         return corpus._replace(columns={name: name for name in names} | corpus.columns | ignored)
 
-    def _encoder(self, corpus: Corpus) -> Encoder:
+    def encoder(self, corpus: Corpus) -> Encoder:
         skips = self.options.on_bad_row == "skip"
         shape, fields = self.spec
         return Encoder(self.tokenizer, shape, corpus.columns, skips, self.date, fields, self.reading)
@@ -177,7 +177,7 @@ class Preparer:
         options, corpus = self.options, self.with_columns(corpus)
         root = files.expand(options.store_dir or str(options.cache_path / "stores"))
         root = root if files.is_url(root) else os.path.abspath(root)
-        encoder, settings = self._encoder(corpus), self._settings(corpus, options.on_bad_row)
+        encoder, settings = self.encoder(corpus), self._settings(corpus, options.on_bad_row)
         return open_store(corpus, encoder, settings, options.shard_tokens, root, options.cache_path)
 
     def stored(
@@ -254,7 +254,7 @@ class Preparer:
             if not all(isinstance(item, File) for item in corpus.inputs):
                 raise UserError("streaming reads files. For a data set in memory, leave it out.")
             first_rows = next(chunks(corpus_records(corpus), 2**16), [])
-            _, _, tally, bad_rows, _ = self._encoder(corpus)(first_rows)
+            _, _, tally, bad_rows, _ = self.encoder(corpus)(first_rows)
             if bad_rows and not group(tally, "shape"):
                 raise UserError(f"{corpus.name}: none of its first rows can be read. {bad_rows[0]}")
             if not tally:
@@ -279,7 +279,7 @@ class Preparer:
         fingerprint = checksums.digest(
             "stream", order.VERSION, _STREAM_VERSION, contents, quotas, rules, lanes
         )
-        encoders = [self._encoder(corpus) for corpus in corpora]
+        encoders = [self.encoder(corpus) for corpus in corpora]
         if shape == "pairs":  # So that a later row that is no pair is a bad row.
             encoders = [dataclasses.replace(encoder, shape=shape) for encoder in encoders]
         inputs = [file for corpus in corpora for file in corpus.inputs]

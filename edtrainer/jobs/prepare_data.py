@@ -1,8 +1,8 @@
-"""Tokenise data, and say what a run would train on. Needs neither JAX nor TensorFlow."""
+"""Tokenise data, and say what a run would train on. That needs neither JAX nor TensorFlow."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edtrainer.config.base import only_in
 from edtrainer.config.data import DEFAULT_SEQ_LEN, PrepareDataOptions
@@ -17,6 +17,9 @@ from edtrainer.data.tokenizer import Tokenizer, read_model_config
 from edtrainer.io.hub import locate
 from edtrainer.io.terminal import warn
 from edtrainer.objectives.registry import objective_name, row_spec
+
+if TYPE_CHECKING:
+    from edtrainer.training.step_batch import StepBatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +54,11 @@ class DataResult:
         return stored_examples(self._stores, self._prepared.fields)
 
 
-def prepare_data(config: ConfigFile = None, **options: Any) -> DataResult:
-    """Build the token store that `train` will find, with the options of `edtrainer data`."""
+def prepare_data(config: ConfigFile = None, **options: Any) -> Any:
+    """Build the token store that `train` will find, with the options of `edtrainer data`.
+
+    With `run` and `step`, return that step's batch instead.
+    """
     return prepare_with(read_options(config, options))
 
 
@@ -63,7 +69,14 @@ def read_options(config: ConfigFile, given: Mapping[str, Any]) -> PrepareDataOpt
     )
 
 
-def prepare_with(options: PrepareDataOptions) -> DataResult:
+def prepare_with(options: PrepareDataOptions) -> "DataResult | StepBatch":
+    if options.run and options.step:
+        from edtrainer.training.step_batch import step_batch
+
+        given = {
+            name: getattr(options, name) for name in options.model_fields_set - {"run", "step", "samples"}
+        }
+        return step_batch(options.run, options.step, given)
     assert options.data is not None
     rows = row_spec(options.objective)
     corpora = resolve(options.data, options, options.split, held_out=False)

@@ -142,6 +142,10 @@ class Run(Generic[FolderT]):
             self._best.recall(records_of(log, "eval"), self.folder.saved_steps())
         if early_stop:
             early_stop.recall(records_of(log, "eval"), range(self.saved_step + 1))
+        standings = [each for each in (self._best, early_stop) if each]
+        for standing in standings:
+            baseline = tracker.latest.get("baseline", {})
+            standing.check(baseline if baseline.get("step") == self.saved_step else None)
         state = Loop(
             hosts=self.hosts,
             tracker=tracker,
@@ -150,7 +154,7 @@ class Run(Generic[FolderT]):
             save_every=saving.every,
             is_milestone=saving.is_milestone,
             save_every_s=60 * saving.minutes,
-            callbacks=[*filter(None, (self._best, early_stop)), *callbacks],
+            callbacks=[*standings, *callbacks],
             eval_every=self._options.eval_every,
             **loop,
         ).run(state, source, evaluated)

@@ -5,16 +5,14 @@ Nothing is stored for this: a resume reads the `eval` lines of metrics.jsonl aga
 
 import math
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 from typing import Any
 
 from edtrainer.engine.reporter import Record
 from edtrainer.engine.steering import Control
 from edtrainer.io.errors import UserError
 from edtrainer.sharding.hosts import Hosts
-from edtrainer.tracking.metric_names import direction
-
-_NO_METRICS = ("step", "time", "data")
+from edtrainer.tracking.metric_names import direction, is_result
 
 
 class Standing:
@@ -50,26 +48,29 @@ class Standing:
         return f"the best {self.name} ({self.better} is better) is {self._values[step]:.5g}, at step {step:,}"
 
     def on_eval(self, record: Record, control: Control) -> None:
-        def entry() -> tuple:
-            if self.name not in (fields := _numbers(record)):
-                raise UserError(
-                    f"{self._option}: the eval line has no number named {self.name}. "
-                    f"Choose from {', '.join(fields)}; the run then resumes."
-                )
-            return self._entry(record)
+        self.check(record)
+        self._add(*self._hosts.gather(self._entry(record))[0])
 
-        self._add(*self._hosts.from_leader(entry))
+    def check(self, record: Record | None) -> None:
+        """Refuse a metric that the leader's `record`, if it has one, lacks."""
+        with self._hosts.together():
+            fields = [name for name, value in (record or {}).items() if is_result(name, value)]
+            if self._hosts.is_leader and record and self.name not in fields:
+                raise UserError(
+                    f"{self._option}: the eval line has no metric named {self.name}. "
+                    f"Choose from {', '.join(fields)}; no step is lost."
+                )
 
     def _entry(self, record: Record) -> tuple[int, Any, float | None]:
-        value = _numbers(record).get(self.name)
+        value = record[self.name] if is_result(self.name, record.get(self.name, "")) else None
         return (
             record["step"],
-            record.get("data"),
+            [record.get("data"), record.get("measures")],
             None if value is None or not math.isfinite(value) else value,
         )
 
     def _add(self, step: int, data: Any, value: float | None) -> None:
-        if data != self._data:  # Values on other evaluation data do not compare.
+        if data != self._data:  # Values from other evaluation data or scores do not compare.
             self._values, self._data = {}, data
         self._values[step] = value
 
@@ -94,14 +95,3 @@ class EarlyStop(Standing):
         super().on_eval(record, control)
         if self.is_due:
             control.stop()
-
-
-def _numbers(record: Mapping[str, Any], prefix: str = "") -> dict[str, float | None]:
-    """The numeric fields, with nested ones under dotted names. None was a number that is not finite."""
-    found: dict[str, float | None] = {}
-    for name, value in record.items():
-        if isinstance(value, Mapping):
-            found |= _numbers(value, f"{prefix}{name}.")
-        elif (value is None or isinstance(value, int | float)) and prefix + name not in _NO_METRICS:
-            found[prefix + name] = value
-    return found

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from edtrainer.config.fork import PARENT_CONFIG, cannot_change, split_checkpoint
 from edtrainer.config.training import TrainOptions
@@ -13,6 +13,7 @@ from edtrainer.engine.checkpoints import read_progress
 from edtrainer.engine.feed import Cursor
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import write_bytes
+from edtrainer.io.terminal import warn
 from edtrainer.runs.folder import RunFolder, RunRecord
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.training.resume import first_new_skip
@@ -54,6 +55,7 @@ class Parent:
             or options.shuffle != before["shuffle"]
             or (is_seeded and options.seed != before["seed"])
         ):
+            warn("the data or its order is not the parent's, so the fork reads it from its start.")
             return {"batch": 0}
         if batch_size == before["batch_size"]:
             return cursor
@@ -81,6 +83,8 @@ class Parent:
             "config.json of the model is another": fork.model_settings != self.record.model_settings,
             "trained weights (--lora.*, --quantize, --trainable) are others": fork.tuning
             != self.record.tuning,
+            "added tokens (--add-tokens) are others": now["add_tokens"] != before.get("add_tokens"),
+            f"model is {before['model']}": now["model"] != before["model"],
             f"init is {before['init']}": now["init"] != before["init"],
             f"SGD has {'' if before['optimizer.b1'] else 'no '}momentum": len(has_momentum) > 1,
         }.items():
@@ -103,13 +107,6 @@ def in_lanes_of(data: Prepared, cursor: Cursor) -> Prepared:
     if isinstance(data.recipe, Streamed) and "lanes" in cursor:
         return replace(data, recipe=data.recipe._replace(lanes=len(cursor["lanes"])))
     return data
-
-
-def describe_fork(parent: dict[str, Any], cursor: Cursor) -> str:
-    place = (
-        "from its place in the data" if cursor != {"batch": 0} else "from the start of the new data or order"
-    )
-    return f"fork: of {parent['path']} after step {parent['step']:,}, {place}"
 
 
 def _choose_step(folder: RunFolder, record: RunRecord, named: int | None, options: TrainOptions) -> int:

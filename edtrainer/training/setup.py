@@ -36,7 +36,7 @@ from edtrainer.runs.folder import TOKENIZER_VERSION, RunFolder, RunRecord
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.training.by_name import own_rates
 from edtrainer.training.callbacks import load_callbacks
-from edtrainer.training.fork import Parent, describe_fork, in_lanes_of
+from edtrainer.training.fork import Parent, in_lanes_of
 from edtrainer.training.resume import (
     OptionDefaults,
     check_same_run,
@@ -80,7 +80,11 @@ class Setup:
             *self.placement.describe(),
             f"steps: {steps:,}{epochs}, {optimizer.name} at lr {optimizer.lr:g}, "
             f"{optimizer.schedule} schedule",
-            *([describe_fork(self.record.parent, self.record.data_start)] if self.record.parent else []),
+            *(
+                [f"fork of {parent['path']} after step {parent['step']:,}"]
+                if (parent := self.record.parent)
+                else []
+            ),
             *([f"leaving out steps {', '.join(skipped)}"] if (skipped := self.record.skip_steps) else []),
             *(self.samples.describe() if self.samples else []),
             *self.measures.describe(),
@@ -123,8 +127,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     settled = OptionDefaults(options, earlier)
     with hosts.together():
         rows, callbacks = row_spec(options.objective), load_callbacks(options.callbacks or ())
-        source, tokenizer = _open_model(options, home, past)
-        source, tokenizer = with_added_tokens(source, tokenizer, settled.options.add_tokens)
+        source, tokenizer = open_model(settled.options, home, past)
         seq_len = source.row_length(settled.options.seq_len)
         tuning = _tuning(settled, source, past if taken else None)
         stored = None if options.init == "random" else source.frozen_dtype
@@ -281,17 +284,17 @@ def _adapter_base(source: ModelSource) -> str:
     return str(base.checkpoint)
 
 
-def _open_model(
+def open_model(
     options: TrainOptions, run: RunFolder, earlier: RunRecord | None
 ) -> tuple[ModelSource, Tokenizer]:
     as_transformers = bool(earlier and earlier.tokenizer_version == 1)
     try:
         source = ModelSource.open(options.model)
-        return source, source.tokenizer(options, as_transformers)
+        tokenizer = source.tokenizer(options, as_transformers)
     except UserError as error:
         if earlier is None or options.model != earlier.options["model"] or not run.saved_steps():
             raise
         source = ModelSource.open(str(run.base))
         tokenizer = source.tokenizer(options)
         warn(f"{str(error).splitlines()[0]} Going on with the config and tokenizer in {run.base}.")
-        return source, tokenizer
+    return with_added_tokens(source, tokenizer, options.add_tokens)

@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import optax
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
+from edtrainer.engine import steering
 from edtrainer.engine.checkpoints import Checkpoints, saved_steps
 from edtrainer.engine.evaluation import mean_outcome
 from edtrainer.engine.feed import Feed
@@ -302,3 +304,49 @@ def test_batch_id_is_pinned_and_sees_values_places_and_fields():
         )
         total = (scramble(total) + sum(mixed)) % 2**32
     assert ids[0] == total
+
+
+def test_skipped_steps_change_nothing_and_later_steps_keep_their_batches(tmp_path):
+    run(tmp_path, 3, skipped=[range(2, 4)])
+    w, written = run(tmp_path, 5)
+    np.testing.assert_allclose(w, by_hand([0, 3, 4]), atol=1e-6)
+    assert [record["step"] for record in written] == [4, 5]
+
+
+def test_callbacks_act_at_the_step_that_they_see(tmp_path):
+    seen = []
+
+    class Watch:
+        def on_step(self, record, control):
+            seen.append(record["step"])
+            {2: control.save, 3: control.evaluate, 5: control.stop}.get(record["step"], list)()
+
+        def on_eval(self, record, control):
+            seen.append(record)
+
+    w, _ = run(tmp_path, 9, callbacks=[Watch()], evaluate=lambda state, stop: {"at": int(state.step)})
+    assert seen == [1, 2, 3, {"kind": "eval", "step": 3, "at": 3}, 4, 5, {"kind": "eval", "step": 5, "at": 5}]
+    assert saved_steps(tmp_path) == [2, 5]
+    np.testing.assert_allclose(w, by_hand(range(5)), atol=1e-6)
+
+
+def test_a_callback_that_fails_loses_no_step(tmp_path):
+    class Broken:
+        def on_step(self, record, control):
+            return 1 / (3 - record["step"])
+
+    with pytest.raises(RunFailed, match=r"(?s)Broken.on_step failed at step 3.*ZeroDivisionError"):
+        run(tmp_path, 9, callbacks=[Broken()])
+    assert saved_steps(tmp_path) == [3]
+
+
+def test_the_clock_counts_from_the_last_save(tmp_path, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(steering, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+
+    class MinutePerStep:
+        def on_step(self, record, control):
+            now[0] += 60
+
+    run(tmp_path, 8, callbacks=[MinutePerStep()], save_every_s=180, is_milestone=lambda step: step == 4)
+    assert saved_steps(tmp_path) == [7, 8]
