@@ -24,7 +24,13 @@ def load_options(
     `passed_over` names options in the file that the caller deals with itself.
     """
     fields = dict(leaf_options(kind))
-    from_file = {name: value for name, value in options_in(config, kind).items() if name not in passed_over}
+    # One command's group may have the name of another's option, as `samples` has.
+    groups = {name.rpartition(".")[0] for name in passed_over}
+    from_file = {
+        name: value
+        for name, value in options_in(config, kind).items()
+        if name not in passed_over and not (name in groups and isinstance(value, Mapping))
+    }
     overrides = flatten(given, kind)
     for place, names in ((f"{config}: ", from_file), ("", overrides)):
         for name in names:
