@@ -6,19 +6,32 @@ from typing import Any
 
 from edtrainer.data.reading import ROW_FLAG
 from edtrainer.data.records import BadRow, Skipped, Unlearnable
-from edtrainer.data.values import as_flag, is_empty
+from edtrainer.data.values import as_flag, fold, is_empty
 
 # On a turn or a part, each of these says whether it is a target. `masked` says the opposite.
 _TURN_FLAGS = {
     *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable", "learn", "masked"),
+    *("has_loss", "calculate_loss", "compute_loss", "do_train", "should_train", "is_trainable"),
 }
-_VERDICTS = {"label", "kto_tag", "desirable", "is_desirable", "is_correct", "correct"}
-_BAD_WORDS = ("-1", "undesirable", "bad", "rejected", "incorrect", "wrong")
+# Other flags of a turn that are probably about training, though not which way.
+_UNKNOWN_FLAG = re.compile(r"(^|_)(loss|train|training|learn|target|supervised?|masked)(_|$)")
+_LEAVES_OUT = re.compile(r"(is_)?(ignored?|skip|skipped|excluded?)")
+_VERDICTS = {
+    *("label", "kto_tag", "desirable", "is_desirable", "is_correct", "correct"),
+    *("is_good", "thumbs_up", "accepted", "is_accepted", "is_chosen", "is_preferred"),
+}
+_BAD_WORDS = ("-1", "undesirable", "bad", "rejected", "incorrect", "wrong", "thumbs_down", "👎")
 _ROW_WEIGHTS = {"weight", "sample_weight", "example_weight", "loss_weight", "loss_scale"}
-_ROW_FLAGS = {"train", "trainable", "loss"}
+_ROW_FLAGS = {"train", "trainable", "loss", "do_train", "should_train"}
 _SPANS = {"train_detail", "training_detail", "loss_spans", "mask_spans", "loss_ranges"}
-_MEDIA = re.compile(r"(image|img|video|audio|speech)s?|pixel_values\w*|input_(features|values)|attachments")
+_TRAINS_MORE = {"train_on_input", "train_on_inputs", "train_on_prompt"}
+# Beside a question and its answer, these are what the question is about.
+_MATERIAL = {"context", "contexts", "input", "passage", "documents", "choices", "options"}
+_MEDIA = re.compile(
+    r"(decoded_|input_|question_)?(image|img|picture|screenshot|video|audio|speech)s?(_?\d+)?"
+    r"|pixel_values\w*|input_(features|values)|attachments"
+)
 # Beside plain text these only say where it came from.
 _MEDIA_LINKS = re.compile(r"(image|img|video|audio)_?(path|url|file|filename|data|base64|bytes)s?")
 _MASKS = re.compile(
@@ -33,7 +46,7 @@ _CONTEXT = {
         for name in ("system_message", "system_instruction", "systeminstruction")
     },
 }
-_WATCHED = _VERDICTS | _ROW_WEIGHTS | _ROW_FLAGS | _SPANS | _CONTEXT.keys()
+_WATCHED = _VERDICTS | _ROW_WEIGHTS | _ROW_FLAGS | _SPANS | _TRAINS_MORE | _MATERIAL | _CONTEXT.keys()
 _PATTERNS = (_MEDIA, _MEDIA_LINKS, _MASKS, _PROMPT_LENGTH)
 _UNSEEN = "holds a picture, a sound or a video, which the model will not see"
 
@@ -60,7 +73,9 @@ def check_row(others: dict[str, Any], is_dialogue: bool, is_pair: bool, has_ids:
                 )
             if flag:
                 del others[name]
-        elif (name in _ROW_WEIGHTS and flag is not None) or (name in _ROW_FLAGS and is_boolean):
+        elif (name in _ROW_WEIGHTS and flag is not None) or (
+            name in _ROW_FLAGS and _is_row_flag(name, value)
+        ):
             skipped = skipped if flag else Skipped(ROW_FLAG)
             del others[name]
         elif name in _ROW_WEIGHTS and re.fullmatch(r"-?[\d.,]+(e-?\d+)?", word):
@@ -71,6 +86,23 @@ def check_row(others: dict[str, Any], is_dialogue: bool, is_pair: bool, has_ids:
     return skipped
 
 
+def _is_row_flag(name: str, value: Any) -> bool:
+    """A `loss` of 0 may have been measured."""
+    return as_flag(value) is not None and (name != "loss" or str(value).strip().isalpha())
+
+
+def check_material(others: dict[str, Any], turns: list[dict[str, Any]]) -> None:
+    """Refuse a question whose passage or choices are in another field, since its answer would be a guess."""
+    for name in sorted(_MATERIAL & others.keys()):
+        value = others[name]
+        items = value if isinstance(value, list) else [value]
+        is_asked = (any(str(item).strip() in turn["content"] for turn in turns) for item in items)
+        if not is_empty(value) and not all(is_asked):
+            advice = f"To train with it, map the row as Alpaca: --columns instruction=A,input={name},output=B"
+            advice = advice if isinstance(value, str) else "To train with it, write it into the prompt"
+            raise _refusal(name, "is context that the model would not see", advice)
+
+
 def _check_leftover(name: str, value: Any, is_dialogue: bool, has_ids: bool) -> None:
     if _MEDIA.fullmatch(name) or (is_dialogue and _MEDIA_LINKS.fullmatch(name)):
         raise _refusal(name, _UNSEEN, "Leave such rows out")
@@ -79,6 +111,9 @@ def _check_leftover(name: str, value: Any, is_dialogue: bool, has_ids: bool) -> 
     # Without ids, `labels` are topics. NeMo's `mask` names the speaker who is no target.
     is_mask = _MASKS.fullmatch(name) and (has_ids or name not in ("labels", "weights"))
     is_default = name == "mask" and value in ("User", "user", "human")
+    is_mask = is_mask or (name in _ROW_WEIGHTS | _ROW_FLAGS and isinstance(value, list))
+    if is_dialogue and name in _TRAINS_MORE and as_flag(value):
+        raise _refusal(name, "asks to train on the prompt", "--objective lm does so, for every row")
     if name in _SPANS or (is_mask and not is_default) or (has_ids and _PROMPT_LENGTH.fullmatch(name)):
         advice = "Give ids a `loss_mask` of 0 and 1, or give turns `train: false`"
         raise _refusal(name, "says what to train on, in a way that is not read", advice)
@@ -88,7 +123,7 @@ def excluding_flag(turn: dict[str, Any], role: str, field: str) -> str | None:
     """Return the name of the flag that keeps an assistant's turn from being a target, if it has one."""
     excluding = None
     for name, value in turn.items():
-        if name in ("role", "content", "from", "value"):
+        if name in ("role", "content", "from", "value", "tool_calls", "function_call"):
             continue
         place, flag = f"{field}.{name}", as_flag(value)
         if name in _TURN_FLAGS or (name == "label" and flag is not None and role == "assistant"):
@@ -105,9 +140,27 @@ def excluding_flag(turn: dict[str, Any], role: str, field: str) -> str | None:
         elif name == "mask" and not isinstance(value, list | dict):
             advice = "Write `train: false` on the turns to leave out"
             raise _refusal(place, "means a target in some formats, and no target in others", advice)
+        elif _may_exclude(name, flag, role) or (
+            isinstance(value, dict)
+            and any(_may_exclude(fold(key), as_flag(each), role) for key, each in value.items())
+        ):
+            advice = "Write `train: false` on the turns to leave out"
+            raise _refusal(place, "may say whether to train on this turn, in a way that is not read", advice)
         elif not is_empty(value):
             _check_leftover_of_turn(name, place)
     return excluding
+
+
+def _may_exclude(name: str, flag: bool | None, role: str) -> bool:
+    if _LEAVES_OUT.fullmatch(name):
+        return bool(flag)
+    return (
+        flag is not None and role == "assistant" and bool(name in _TURN_FLAGS or _UNKNOWN_FLAG.search(name))
+    )
+
+
+def is_turn_flag(name: str) -> bool:
+    return name in _TURN_FLAGS or name == "label"
 
 
 def _check_leftover_of_turn(name: str, place: str) -> None:

@@ -6,6 +6,7 @@ Each reader takes the fields of its shape, and the row's `others`, from which it
 import re
 from typing import Any, NamedTuple
 
+from edtrainer.data.controls import check_material
 from edtrainer.data.messages import read_messages, read_system, read_tools
 from edtrainer.data.records import BadRow
 from edtrainer.data.template import Message
@@ -39,7 +40,8 @@ def whole(field: str, row: Fields, others: Fields) -> Chat:
 
 def exchange(asking: str, answering: str, row: Fields, others: Fields) -> Chat:
     question, answer = _turns(row[asking], "user", asking), _turns(row[answering], "assistant", answering)
-    return _chat(row, question, answer, _variables(others))
+    check_material(others, (chat := _chat(row, question, answer, _variables(others))).messages)
+    return chat
 
 
 def alpaca(row: Fields, others: Fields) -> Chat:
@@ -58,7 +60,9 @@ def pair(row: Fields, others: Fields) -> Pair:
     if not any(turn["role"] == "user" for turn in prompt):
         prompt = _prompt(row, others, chosen) + prompt
     variables = _variables(others)
-    return Pair(*(_chat(row, prompt, side[shared:], variables, notes) for side in (chosen, rejected)))
+    chats = [_chat(row, prompt, side[shared:], variables, notes) for side in (chosen, rejected)]
+    check_material(others, chats[0].messages)
+    return Pair(*chats)
 
 
 def _prompt(row: Fields, others: Fields, chosen: list[Message]) -> list[Message]:

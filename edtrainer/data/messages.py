@@ -1,9 +1,9 @@
-"""Bring the turns of a conversation, in OpenAI's, ShareGPT's or Gemini's spelling, to one normal form."""
+"""Bring the turns of a conversation, in any vendor's or ShareGPT's spelling, to one normal form."""
 
 import json
 from typing import Any
 
-from edtrainer.data.controls import check_part, excluding_flag
+from edtrainer.data.controls import check_part, excluding_flag, is_turn_flag
 from edtrainer.data.records import BadRow
 from edtrainer.data.template import Message
 from edtrainer.data.values import as_json, as_list, as_object, as_text, fold, folded, parse_json
@@ -26,6 +26,10 @@ _MEDIA_TYPES = (
     "video",
     "video_url",
 )
+_TURN_KEYS = {
+    *("role", "from", "content", "value", "parts", "tool_calls", "function_call", "name", "tool_call_id"),
+    *("reasoning", "thinking", "reasoning_content"),
+}
 _PART_KEYS = {"type", "text", "value", "annotations", "cache_control", "logprobs", "citations"}
 
 
@@ -33,6 +37,12 @@ def read_messages(value: Any, field: str, to_train: bool = True) -> list[Message
     """Unless `to_train`, a turn's flags are not looked at."""
     turns = enumerate(as_list(value, field))
     return [message for number, turn in turns for message in _messages(turn, f"{field}[{number}]", to_train)]
+
+
+def unused_keys(turns: list[Any]) -> set[str]:
+    """Name the fields of these turns that nothing reads."""
+    keys = {key for turn in turns if isinstance(turn, dict) for key in turn if turn[key] is not None}
+    return {key for key in keys - _TURN_KEYS if fold(key) not in _TURN_KEYS and not is_turn_flag(fold(key))}
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
@@ -63,7 +73,7 @@ def _either(fields: dict[str, Any], name: str) -> Any:
 def _messages(value: Any, field: str, to_train: bool) -> list[Message]:
     """Read one turn. It is several messages where its parts are the results of several calls."""
     turn = folded(as_object(value, field))
-    speaker = turn.get("role", turn.get("from"))
+    speaker = turn.get("role", turn.get("from", "user" if "parts" in turn else None))  # Gemini's default.
     if speaker is None:
         raise BadRow(f"field `{field}` has no `role` (found: {', '.join(turn)})")
     if (role := _ROLES.get(fold(speaker))) is None:
@@ -124,6 +134,11 @@ def _sorted_parts(content: Any, field: str) -> dict[str, list[Any]]:
         check_part(part, field)
         if call := text if kind == "tool_call" else _either(part, "function_call"):
             parts["calls"] += _calls(call, field)
+        elif kind == "tool_use":
+            parts["calls"] += _calls(part, field)
+        elif kind == "tool_result":
+            answered = {"tool_call_id": part.get("tool_use_id"), "content": part.get("content", "")}
+            parts["results"] += _messages({"role": "tool"} | as_json(answered, field), field, to_train=False)
         elif result := _either(part, "function_response"):
             result = folded(as_object(result, field))
             name, content = as_text(result.get("name"), field), _dumped(result.get("response"), field)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from edtrainer.config.rows import RowShape
 from edtrainer.data import controls, conversations, token_ids
 from edtrainer.data.conversations import Chat, Fields, Pair
+from edtrainer.data.messages import unused_keys
 from edtrainer.data.records import BadRow, Skipped
 from edtrainer.data.token_ids import Ids
 from edtrainer.data.values import as_list, as_text, fold
@@ -33,6 +34,7 @@ class Shape(NamedTuple):
 
 
 _CHAT = ("system", "tools")
+_WITH_TURNS = {"messages", "contents", "prompt", "completion", "chosen", "rejected"}
 TEXT = Shape("text", ("text",), (), lambda row, _: as_text(row["text"], "text"))
 IDS = Shape("token ids", ("input_ids",), ("labels", "attention_mask", *token_ids.MASKS), token_ids.read)
 PAIR = Shape("preference pairs", ("chosen", "rejected"), ("prompt", *_CHAT), conversations.pair)
@@ -135,7 +137,11 @@ def read_row(row: Any, columns: Mapping[str, str], wanted: RowShape) -> Row:
     is_dialogue = isinstance(example, Chat | Pair)
     skipped = controls.check_row(others, is_dialogue, shape is PAIR, shape is IDS)
     name = "ShareGPT" if fold(fields.get("messages")) == "conversations" else shape.name
-    return Row(name, skipped or example, used, {name for name in unused if fold(name) in others})
+    unused = {name for name in unused if fold(name) in others}
+    for field in used.keys() & _WITH_TURNS:
+        if isinstance(used[field], list):
+            unused |= {f"{fields[field]}[].{key}" for key in unused_keys(used[field])}
+    return Row(name, skipped or example, used, unused)
 
 
 def _without(value: Any, field: str, ignored: set[str]) -> Any:

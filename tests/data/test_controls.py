@@ -47,6 +47,7 @@ def saved(request, tmp_path):
         {"loss_weight": 0.0},
         {"masked": True},
         {"label": False},
+        {"calculate_loss": False},
     ],
 )
 def test_a_flagged_turn_is_no_target(saved, flag):
@@ -70,6 +71,16 @@ def test_a_flagged_turn_is_no_target(saved, flag):
         (QA | {"mask": "Assistant"}, "mask", "says what to train on"),
         ({"input_ids": [1, 2], "mask": [0, 1]}, "mask", "says what to train on"),
         ({"input_ids": [1, 2], "prompt_len": 1}, "prompt_len", "says what to train on"),
+        (QA | {"image_1": "a.png"}, "image_1", "the model will not see"),
+        (QA | {"thumbs_up": False}, "thumbs_up", "marks a bad example"),
+        (QA | {"context": "A passage."}, "context", "input=context"),
+        (QA | {"choices": ["Q", "R"]}, "choices", "write it into the prompt"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B", "input": "X"}, "input", "would not see"),
+        (QA | {"train_on_inputs": True}, "train_on_inputs", "--objective lm"),
+        (flagged() | {"train": [0, 0, 0, 1]}, "train", "says what to train on"),
+        (flagged(ignore=True), "ignore", "may say whether to train"),
+        (flagged(no_loss=True), "no_loss", "may say whether to train"),
+        (flagged(metadata={"train": False}), "metadata", "may say whether to train"),
         (flagged(0, images=["kite.png"]), "images", "the model will not see"),
         (flagged(0, train=True), "train", "a turn of the user"),
         (flagged(mask=True), "mask", "a target in some formats"),
@@ -87,6 +98,10 @@ def test_a_field_that_cannot_be_honoured_is_refused_until_it_is_named(saved, row
 def test_fields_of_the_same_names_with_no_bearing_are_left_alone(saved):
     path = saved({"text": "T", "label": 0, "image_url": "a.png", "labels": ["sport"], "weight": "5 kg"})
     assert prepare(path)[0].accounts[0].unused_fields == ["image_url", "label", "labels", "weight"]
+    path = saved(QA | {"context": "Q", "options": [], "loss": 0, "image_id": 7})
+    assert prepare(path)[0].accounts[0].unused_fields == ["context", "image_id", "loss", "options"]
+    path = saved(flagged(skip=False, sent="today", train=True))
+    assert prepare(path)[0].accounts[0].unused_fields == ["messages[].sent", "messages[].skip"]
 
 
 def test_a_row_of_weight_zero_is_counted_and_an_objective_may_take_the_field(saved):
