@@ -39,7 +39,7 @@ def test_a_steps_examples_are_what_the_loader_gave(finished, options):
     data = edtrainer.prepare_data(finished.out / "config.yaml")._prepared
     with Loader(LoaderOptions()) as loader:
         batch, _ = next(loader.stream(data, batch_size=8, seed=0, shuffle=True, cursor={"batch": 6}))
-    assert checksum(batch) == records(finished.out)[6]["batch_id"]
+    assert int(checksum(batch)) == records(finished.out)[6]["batch_id"]
     examples = edtrainer.prepare_data(run=finished.out, step=7).examples
     np.testing.assert_equal(as_batch(examples), (batch["tokens"], batch["segments"]))
 
