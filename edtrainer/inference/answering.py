@@ -14,7 +14,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params
-from edtrainer.sharding.mesh import batch_shards
+from edtrainer.planning.generation import Generation
 
 
 @dataclass(frozen=True)
@@ -71,29 +71,20 @@ class Answering:
             **asdict(self.decoding.sampling),
         }
 
-    def batch_size(self, most: int, shards: int) -> int:
-        """Return how many prompts run at a time: a multiple of the mesh's batch shards."""
-        size = min(most, len(self.prompts))
-        return size + -size % shards
+    def sizes(self, batch_size: int) -> Generation:
+        return Generation(min(batch_size, len(self.prompts)), self.longest, self.new_tokens)
 
     def run(self, decoder: Decoder, params: Params, batch_size: int) -> Iterator[list[Answer]]:
         """Yield, after each token, the answers begun so far, in the prompts' order."""
-        decoding, batch_size = self.decoding, self.batch_size(batch_size, batch_shards(decoder.mesh.shape))
-        sampler = Sampler(
-            decoder, decoding.sampling, self._tokenizer.size, batch_size, self.longest, self.new_tokens
-        )
-        prompts, answers = [prompt.tokens for prompt in self.prompts], []
-        keys = random_keys(decoding.seed, prompts)
-        for start in range(0, len(prompts), batch_size):
-            part = slice(start, start + batch_size)
-            batch = [
-                Answer(self._tokenizer, prompt, room, decoding.stop_ids, decoding.stop_texts)
-                for prompt, room in zip(prompts[part], self._rooms[part], strict=True)
-            ]
-            answers += batch
-            for tokens in sampler.tokens(params, prompts[part], keys[part]):
-                for answer, token in zip(batch, tokens, strict=True):
-                    answer.add(token)
-                yield answers
-                if all(answer.finish for answer in batch):
-                    break
+        decoding, prompts, answers = self.decoding, [prompt.tokens for prompt in self.prompts], list[Answer]()
+
+        def accept(member: int, token: int, *_: float) -> bool:
+            for at in range(len(answers), member + 1):
+                stops = decoding.stop_ids, decoding.stop_texts
+                answers.append(Answer(self._tokenizer, prompts[at], self._rooms[at], *stops))
+            answers[member].add(token)
+            return answers[member].finish is not None
+
+        sampler = Sampler(decoder, decoding.sampling, self._tokenizer.size, self.sizes(batch_size))
+        for _ in sampler.run(params, prompts, random_keys(decoding.seed, prompts), accept):
+            yield answers

@@ -6,7 +6,6 @@ compiled, and no device holds all the logits.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 
 import jax
@@ -108,7 +107,7 @@ def _hidden(
     tokens, segments = (constrain(array, decoder.mesh, "batch", None) for array in (tokens, segments))
     # Padding takes position 0, since a bucket may reach past the model's last position.
     positions = segments * jnp.arange(tokens.shape[1])
-    with _precision(decoder):
+    with decoder.precision():
         return constrain(
             decoder.hidden(params, tokens, segments, positions), decoder.mesh, "batch", None, None
         )
@@ -135,13 +134,8 @@ def _logits_at(
     decoder: Decoder, params: Params, hidden: Hidden, at: Chunk
 ) -> Float[Array, "batch chunk vocab"]:
     chosen = jnp.take_along_axis(hidden, at[..., None], axis=1, mode="clip")
-    with _precision(decoder):
+    with decoder.precision():
         return constrain(decoder.logits(params, chosen), decoder.mesh, "batch", None, "vocab")
-
-
-def _precision(decoder: Decoder) -> AbstractContextManager:
-    # Accelerators round float32 matmuls to fewer bits unless told not to.
-    return jax.default_matmul_precision("highest" if decoder.dtype == "float32" else None)
 
 
 def _chunk_length(decoder: Decoder, batch_size: int, seq_len: int) -> int:

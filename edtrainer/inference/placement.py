@@ -11,15 +11,14 @@ import jax.numpy as jnp
 from edtrainer.config.data import DEFAULT_SEQ_LEN
 from edtrainer.config.generate import ModelOptions
 from edtrainer.inference.answering import Answering
-from edtrainer.inference.sampler import slots_needed
 from edtrainer.io.errors import UserError
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.decoder import Decoder
-from edtrainer.models.kv_cache import abstract_cache
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.models.weights import abstract
 from edtrainer.planning.chips import GIB, Machine
 from edtrainer.planning.detect import detect_machine
+from edtrainer.planning.generation import Generation
 from edtrainer.planning.kernels import check_kernels, choose_kernels
 from edtrainer.planning.layouts import HEADROOM, default_mesh, divisors, mesh_problem
 from edtrainer.planning.workload import Layout, Workload
@@ -85,17 +84,15 @@ def _machine() -> Machine:
 
 def _memory(decoder: Decoder, batch_size: int, answering: Answering | None) -> tuple[int, float, float]:
     """Return the batch size on this mesh, and each device's GiB of weights and of KV cache."""
-    mesh, shards = decoder.mesh, batch_shards(decoder.mesh.shape)
-    if answering:
-        batch_size = answering.batch_size(batch_size, shards)
-        slots = slots_needed(answering.longest, answering.new_tokens, platform_of(mesh))
-    else:
-        batch_size, slots = batch_size + -batch_size % shards, 2 * DEFAULT_SEQ_LEN
-    weights = sum(map(_gib_each, abstract(decoder.frozen, mesh).values()))
-    kv_cache = sum(
-        map(_gib_each, abstract_cache(decoder.config, mesh, decoder.dtype, batch_size, slots).values())
+    mesh = decoder.mesh
+    sizes = (
+        answering.sizes(batch_size)
+        if answering
+        else Generation(batch_size, DEFAULT_SEQ_LEN // 4, DEFAULT_SEQ_LEN)
     )
-    return batch_size, weights, kv_cache
+    weights = sum(map(_gib_each, abstract(decoder.frozen, mesh).values()))
+    kv_cache = sizes.cache_bytes(decoder.config, mesh.shape, decoder.dtype, platform_of(mesh)) / GIB
+    return sizes.rows(mesh.shape), weights, kv_cache
 
 
 def _meshes(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from edtrainer.sharding.rules import constrain
 
 # The token of a row whose logits are not all finite.
 NOT_FINITE = -1
+_BLOCK = 256
 _SIGN = np.uint32(2**31)
 
 Logits = Float[Array, "batch vocab"]
@@ -27,6 +29,15 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    # The same chances with less noise to make, but other tokens than a seed has always given `generate`.
+    by_block: bool = False
+
+
+class Drawn(NamedTuple):
+    tokens: Int[Array, " batch"]
+    # Of the distribution that the token was drawn from. Both are 0 when decoding is greedy.
+    log_probs: Float[Array, " batch"]
+    entropies: Float[Array, " batch"]
 
 
 @partial(jax.jit, static_argnames=("sampling", "mesh", "vocab"))
@@ -37,18 +48,38 @@ def pick(
     logits: Logits,
     seen: Bool[Array, "batch vocab"] | None,
     keys: UInt32[Array, "batch 2"],
-    count: Int[Array, ""],
-) -> tuple[Int[Array, "batch 1"], Bool[Array, "batch vocab"] | None]:
-    """Sample each sequence's token number `count` from the first `vocab` ids, and add it to `seen`."""
+    counts: Int[Array, " batch"],
+) -> tuple[Drawn, Bool[Array, "batch vocab"] | None]:
+    """Sample each sequence's token number `counts` from the first `vocab` ids, and add it to `seen`."""
     logits = logits[:, :vocab]
     scores = filtered(sampling, logits, seen)
     if sampling.temperature:
         streams = jax.random.wrap_key_data(constrain(keys, mesh, "batch", None), impl="threefry2x32")
-        scores += jax.vmap(lambda key: jax.random.gumbel(jax.random.fold_in(key, count), (vocab,)))(streams)
-    tokens = jnp.where(jnp.isfinite(logits).all(-1), scores.argmax(-1), NOT_FINITE)[:, None]
+        drawn = jax.vmap(partial(_draw, sampling.by_block))(
+            scores, jax.vmap(jax.random.fold_in)(streams, counts)
+        )
+    else:
+        drawn = Drawn(scores.argmax(-1), *jnp.zeros((2, len(scores))))
+    tokens = jnp.where(jnp.isfinite(logits).all(-1), drawn.tokens, NOT_FINITE)
     if seen is not None:
-        seen = constrain(seen | (tokens == jnp.arange(vocab)), mesh, "batch", None)
-    return constrain(tokens, mesh, None, None), seen
+        seen = constrain(seen | (tokens[:, None] == jnp.arange(vocab)), mesh, "batch", None)
+    return Drawn(*(constrain(each, mesh, None) for each in (tokens, *drawn[1:]))), seen
+
+
+def _draw(by_block: bool, scores: Float[Array, " vocab"], key: Array) -> Drawn:
+    """The best score is 0. With Gumbel noise, unlike a cumulative sum, rounding seldom changes the token."""
+    blocks = jnp.pad(scores, (0, -len(scores) % _BLOCK), constant_values=-jnp.inf).reshape(-1, _BLOCK)
+    weights = jnp.exp(blocks)
+    sums = weights.sum(-1)
+    if by_block:  # A block of ids, then one of its own.
+        noise = jax.random.gumbel(key, (_BLOCK + len(blocks),))
+        block = jnp.argmax(jnp.log(sums) + noise[_BLOCK:])
+        token = block * _BLOCK + jnp.argmax(blocks[block] + noise[:_BLOCK])
+    else:
+        token = jnp.argmax(scores + jax.random.gumbel(key, scores.shape))
+    log_total = jnp.log(sums.sum())
+    mean_score = jnp.where(weights > 0, weights * blocks, 0).sum(-1).sum() / sums.sum()
+    return Drawn(token, scores[token] - log_total, log_total - mean_score)
 
 
 def filtered(sampling: Sampling, logits: Logits, seen: Bool[Array, "batch vocab"] | None = None) -> Logits:

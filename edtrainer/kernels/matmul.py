@@ -26,9 +26,18 @@ def project(
 ) -> Float[Array, "batch seq outputs"]:
     if matmul_dtype in ("fp8", "int8"):
         return eight_bit_linear(x, weight, matmul_dtype, math.gcd(len(x), batch_shards(free_sizes(mesh))))
+    if platform_of(mesh) == "cpu" and x.shape[1] == 1:
+        return cpu_few_tokens(x[:, 0], weight, matmul_dtype).astype(x.dtype)[:, None]
     if platform_of(mesh) == "cpu":
         return _cpu_linear(x.reshape(-1, x.shape[-1]), weight, matmul_dtype).reshape(*x.shape[:-1], -1)
     return jnp.einsum("bsi,oi->bso", x, weight)
+
+
+def cpu_few_tokens(
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], matmul_dtype: str | None = None
+) -> Float[Array, "tokens outputs"]:
+    """The matmul of decoding. The library repacks its right operand, so the weight goes on the left."""
+    return cpu_matmul("oi,it->ot", cpu_operand(weight, matmul_dtype), cpu_operand(x.T, matmul_dtype)).T
 
 
 def cpu_operand(array: Array, matmul_dtype: str | None) -> Array:

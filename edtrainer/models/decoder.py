@@ -1,10 +1,12 @@
 """The transformer decoder that every family shares, as pure functions of a flat dict of arrays."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -54,6 +56,10 @@ class Decoder:
     @property
     def trains_head(self) -> bool:
         return any(stands_for(name) == self._head_name for name in self.trained)
+
+    def precision(self) -> AbstractContextManager:
+        """Trace under this. Accelerators round float32 matmuls to fewer bits unless told not to."""
+        return jax.default_matmul_precision("highest" if self.dtype == "float32" else None)
 
     def hidden(self, params: Params, tokens: PerToken, segments: PerToken, positions: PerToken) -> Hidden:
         """Return the final hidden states. Each token sees the earlier tokens of its own segment."""

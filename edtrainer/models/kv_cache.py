@@ -1,27 +1,37 @@
 """Run the decoder a few tokens at a time, over its token mixers' caches (for attention, the KV cache).
 
-Rows are padded on the left, so that all of them write to the same slots of the cache.
+Rows are padded on the left, so that all of them write to the same slots of the cache. Those are a ring, so a
+row can be given a new sequence at any time, which then ends at the slot that the others have reached.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from edtrainer.kernels.matmul import cpu_few_tokens
+from edtrainer.kernels.softcap import capped
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.decoder import Decoder
-from edtrainer.models.layers.interface import Cursor, TokenMixer
+from edtrainer.models.layers.interface import Cursor, Layer, PerToken, TokenMixer
 from edtrainer.models.layers.linear import Hidden, Scope
 from edtrainer.models.layers.weight import Params, Weight, stack
-from edtrainer.models.scan import index_in
+from edtrainer.models.scan import LayerFn, index_in
+from edtrainer.models.tuning.tuning import in_layer
 from edtrainer.sharding.mesh import platform_of
-from edtrainer.sharding.rules import compute_spec, constrain
+from edtrainer.sharding.rules import compute_spec, constrain, mesh_axes, on_each_device
 
 # Stacked over layers by name, as the weights are.
 Cache = Params
+# (cache, tokens, slot, starts) -> (logits, cache), as `advance` does
+Advance = Callable[[Cache, Any, int, np.ndarray], tuple[Array, Cache]]
 
 
 def abstract_cache(
@@ -34,7 +44,7 @@ def abstract_cache(
             each.dtype,
             sharding=NamedSharding(mesh, compute_spec(each.axes, each.shape, mesh.shape)),
         )
-        for name, each in _describe(config, rows, slots, dtype, platform_of(mesh)).items()
+        for name, each in describe_caches(config, rows, slots, dtype, platform_of(mesh)).items()
     }
 
 
@@ -56,11 +66,91 @@ def advance(
 
     Each row's first token is at its slot in `starts`.
     """
+    hidden, cache = _hidden(decoder, params, cache, tokens, slot, starts)
+    return _logits(decoder, params, hidden), cache
+
+
+def advancer(decoder: Decoder, params: Params) -> Advance:
+    """Bind `advance` to weights, in its fastest form. Let go of the result before they are donated."""
+    if decoder.mesh.size > 1 or platform_of(decoder.mesh) != "cpu":
+        return partial(advance, decoder, params)
+    # A CPU's scan copies each layer out of its stack, which takes longer than a token's matmuls. So the host
+    # goes through the layers, with views of the stacks.
+    weights, device = decoder.frozen | decoder.trained, decoder.mesh.devices.flat[0]
+    outer = {name: params[name] for name, weight in weights.items() if not weight.layers}
+    layers: list[Params] = [{} for _ in decoder.config.blocks]
+    for name, weight in weights.items():
+        for layer, view in zip(weight.layers, np.asarray(params[name]), strict=False):
+            layers[layer][in_layer(name)] = jax.device_put(view, device)
+
+    def by_layer(cache: Cache, tokens: Any, slot: int, starts: np.ndarray) -> tuple[Array, Cache]:
+        x = np.zeros((*tokens.shape, decoder.config.width), jnp.dtype(decoder.dtype))
+        x, *inputs = jax.device_put((x, tokens, slot, starts), NamedSharding(decoder.mesh, PartitionSpec()))
+        for number, (blocks, own) in enumerate(zip(decoder.config.blocks, layers, strict=True)):
+            x, hidden, cache = _one_layer(decoder, blocks, outer, own, number, x, cache, *inputs)
+        return _logits(decoder, outer, hidden), cache
+
+    return by_layer
+
+
+@partial(jax.jit, static_argnames="decoder", donate_argnames="cache")
+def copy_rows(
+    decoder: Decoder,
+    cache: Cache,
+    slot: Int[Array, ""],
+    other: Cache,
+    other_slot: Int[Array, ""],
+    sources: Int[Array, " batch"],
+) -> Cache:
+    """Replace each row whose entry in `sources` is not negative with that row of `other`.
+
+    Each cache's slot is the next that it would write. Only the rows that change are touched.
+    """
+    mesh = decoder.mesh
+    stacks = describe_caches(decoder.config, 1, 1, decoder.dtype, platform_of(mesh))
+    specs, other_specs = (
+        {name: compute_spec(stacks[name].axes, each[name].shape, mesh.shape) for name in each}
+        for each in (cache, other)
+    )
+
+    def local(stack: Array, spec: PartitionSpec, row: Array) -> tuple[Array, Array, Array]:
+        """Return a row's index on this device, whether it is here at all, and what is at that index."""
+        axes = mesh_axes([spec[1]])
+        index = row - (lax.axis_index(axes) * stack.shape[1] if axes else 0)
+        is_here, index = (index >= 0) & (index < stack.shape[1]), index.clip(0, stack.shape[1] - 1)
+        return index, is_here, lax.dynamic_index_in_dim(stack, index, 1)
+
+    def on_device(cache: Cache, slot: Array, other: Cache, other_slot: Array, sources: Array) -> Cache:
+        rows = jnp.argsort(sources < 0)
+
+        def copied(number: Array, name: str, stack: Array) -> Array:
+            _, is_here, new = local(other[name], other_specs[name], sources[rows[number]])
+            new = lax.psum(jnp.where(is_here, new, 0), mesh_axes([other_specs[name][1]]))
+            if "slots" in stacks[name].axes:
+                length = stack.shape[axis := stacks[name].axes.index("slots")]
+                age = (slot - 1 - jnp.arange(length)) % length
+                new = jnp.take(new, (other_slot - 1 - age) % new.shape[axis], axis, mode="clip")
+            index, is_here, old = local(stack, specs[name], rows[number])
+            return lax.dynamic_update_index_in_dim(stack, jnp.where(is_here, new, old), index, 1)
+
+        def one_row(number: Array, cache: Cache) -> Cache:
+            return {name: copied(number, name, stack) for name, stack in cache.items()}
+
+        return lax.fori_loop(0, jnp.sum(sources >= 0), one_row, cache)
+
+    whole = PartitionSpec()
+    run = on_each_device(on_device, mesh, (specs, whole, other_specs, whole, whole), specs)
+    return run(cache, slot, other, other_slot, sources)
+
+
+def _hidden(
+    decoder: Decoder, params: Params, cache: Cache, tokens: PerToken, slot: Array, starts: Array
+) -> tuple[Float[Array, "batch hidden"], Cache]:
     config, mesh = decoder.config, decoder.mesh
     positions = slot + jnp.arange(tokens.shape[1]) - starts[:, None]
     # Only names, axes and layers are read from these, and none depends on the sizes.
     sizes = 1, 1, decoder.dtype, platform_of(mesh)
-    stacks = _describe(config, *sizes)
+    stacks = describe_caches(config, *sizes)
 
     def mix(mixer: TokenMixer, scope: Scope, x: Hidden, prepared: Any, cache: Cache) -> tuple[Hidden, Cache]:
         own = {name: cache[name] for name in (*mixer.cache(config, *sizes), *mixer.borrowed)}
@@ -68,15 +158,49 @@ def advance(
         out, own = mixer.step(scope, x, prepared, own, Cursor(index, slot, positions))
         return out, cache | own
 
-    # Accelerators round float32 matmuls to fewer bits unless told not to.
-    with jax.default_matmul_precision("highest" if decoder.dtype == "float32" else None):
+    with decoder.precision():
         hidden, cache, _ = decoder.run(params, tokens, jnp.maximum(positions, 0), mix, cache, positions >= 0)
-        # Sharded as the head is, or the compiler would gather the head and not its far smaller result.
-        logits = constrain(decoder.logits(params, hidden[:, -1]), mesh, "batch", "vocab")
-    logits = constrain(logits, mesh, "batch", None)
-    return logits, {name: constrain(array, mesh, *stacks[name].axes) for name, array in cache.items()}
+    return hidden[:, -1], {name: constrain(array, mesh, *stacks[name].axes) for name, array in cache.items()}
 
 
-def _describe(config: DecoderConfig, batch: int, slots: int, dtype: str, platform: str) -> dict[str, Weight]:
+@partial(jax.jit, static_argnames="decoder")
+def _logits(decoder: Decoder, params: Params, hidden: Float[Array, "batch hidden"]) -> Array:
+    if platform_of(decoder.mesh) == "cpu" and decoder.dtype == "float32":
+        logits = capped(
+            cpu_few_tokens(hidden, decoder.head(params).astype("float32")), decoder.config.logit_softcap
+        )
+    else:
+        with decoder.precision():
+            logits = decoder.logits(params, hidden)
+    # First sharded as the head is, or the compiler would gather the head and not its far smaller result.
+    return constrain(constrain(logits, decoder.mesh, "batch", "vocab"), decoder.mesh, "batch", None)
+
+
+@partial(jax.jit, static_argnames=("decoder", "blocks"), donate_argnames="cache")
+def _one_layer(
+    decoder: Decoder,
+    blocks: Layer,
+    outer: Params,
+    own: Params,
+    number: Array,
+    x: Hidden,
+    cache: Cache,
+    *inputs: Array,
+) -> tuple[Hidden, Array, Cache]:
+    """Return the next layer's input, the final hidden states if there is none, and the cache."""
+
+    def scan(layer_fn: LayerFn, _: Params, first: tuple) -> tuple:
+        nonlocal x
+        embedded, *rest = first
+        x, *rest = layer_fn(blocks, own, number, (jnp.where(number == 0, embedded, x), *rest))
+        return x, *rest
+
+    hidden, cache = _hidden(replace(decoder, scan=scan), outer, cache, *inputs)
+    return x, hidden, cache
+
+
+def describe_caches(
+    config: DecoderConfig, batch: int, slots: int, dtype: str, platform: str
+) -> dict[str, Weight]:
     mixers = enumerate(layer.mixer for layer in config.blocks)
     return stack({at: mixer.cache(config, batch, slots, dtype, platform) for at, mixer in mixers})

@@ -26,6 +26,8 @@ RULES: dict[str, tuple[str, ...]] = {
     "vocab": ("tp",),
     "hidden": (),
     "layers": (),
+    # The tokens in a cache, which is a ring along this axis.
+    "slots": (),
 }
 
 

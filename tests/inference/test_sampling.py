@@ -61,7 +61,21 @@ def test_draws_follow_the_chances_and_pass_over_ids_that_the_tokenizer_lacks():
     logits = np.tile(np.log(np.array([1, 36, 0.5, 9, 1e6], np.float32)), (rows, 1))
     logits[0, 2] = np.nan
     keys = random_keys(0, [[7]] * rows)
-    first, second = (np.asarray(pick(sampling, mesh_of(), 4, logits, None, keys, n)[0])[:, 0] for n in (0, 1))
+    draws = [pick(sampling, mesh_of(), 4, logits, None, keys, np.full(rows, n))[0] for n in (0, 1)]
+    first, second = (np.asarray(each.tokens) for each in draws)
     assert first[0] == NOT_FINITE
     np.testing.assert_allclose(np.bincount(first[1:]) / rows, [0.1, 0.6, 0, 0.3], atol=0.025)
     assert np.mean(first == second) == pytest.approx(0.1**2 + 0.6**2 + 0.3**2, abs=0.03)
+
+
+def test_draws_across_blocks_of_ids_follow_the_chances_and_report_them():
+    ids, odds, rows = [3, 255, 256, 699], np.array([0.1, 0.2, 0.3, 0.4]), 4000
+    logits = np.full((rows, 700), -99, np.float32)
+    logits[:, ids] = np.log(odds) + 7
+    keys, counts = random_keys(0, [[7]] * rows), np.zeros(rows, int)
+    tokens, log_probs, entropies = pick(
+        Sampling(temperature=1, by_block=True), mesh_of(), 700, logits, None, keys, counts
+    )[0]
+    np.testing.assert_allclose(np.bincount(tokens)[ids] / rows, odds, atol=0.025)
+    np.testing.assert_allclose(log_probs, logits[0, tokens] - 7, atol=1e-5)
+    np.testing.assert_allclose(entropies, -odds @ np.log(odds), atol=1e-5)

@@ -1,4 +1,4 @@
-"""Attention over a KV cache, for decoding. With a sliding window, the cache is a ring that stops growing."""
+"""Attention over a KV cache, for decoding. The cache is a ring, which a sliding window keeps short."""
 
 from functools import partial
 
@@ -18,12 +18,8 @@ from edtrainer.sharding.rules import compute_spec, on_each_device
 
 Heads = Float[Array, "batch seq heads head_dim"]
 
-# Decoding reads this many slots of the cache at a time.
-BLOCK = 128
-# A cache's length is a multiple of this. With only one block, XLA's CPU backend copies it in each layer.
-_BUCKET = 2 * BLOCK
 _MASKED = -1e30  # Finite, so that a block with no visible key gives no NaN.
-_AXES = ("batch", "heads", None, None)
+_AXES = ("batch", "heads", "slots", None)
 
 
 def longest_step(platform: str) -> int:
@@ -37,7 +33,9 @@ def describe_cache(
     # To write one bfloat16 slot, XLA's CPU backend would convert the whole stack to float32 and back.
     dtype = "uint16" if dtype == "bfloat16" and platform == "cpu" else dtype
     slots = min(slots, _ring(window, platform)) if window else slots
-    return Weight((batch, heads, slots + -slots % _BUCKET, size), _AXES, "cache", dtype=dtype)
+    # With only one block, XLA's CPU backend copies the cache in each layer.
+    slots += -slots % (2 * _block(platform))
+    return Weight((batch, heads, slots, size), _AXES, "cache", dtype=dtype)
 
 
 def attend_cached(
@@ -54,7 +52,7 @@ def attend_cached(
     is_ring = window is not None and shape[3] >= _ring(window, platform_of(mesh))
     if window and is_ring and window + seq - 1 > shape[3]:
         raise ValueError(f"{seq} tokens at once would overwrite the window. Keep to `longest_step`.")
-    kernel = partial(_on_device, scope.config.attention_softcap, is_ring)
+    kernel = partial(_on_device, scope.config.attention_softcap, is_ring, _block(platform_of(mesh)))
     if mesh.size > 1:
         stacks = compute_spec(("layers", *_AXES), shape, mesh.shape)
         # Queries that all share one key head are divided even so.
@@ -66,6 +64,11 @@ def attend_cached(
     # Padding sees only itself.
     first = at.slot + jnp.arange(seq) - jnp.clip(at.positions, 0, (window or shape[3]) - 1)
     return kernel(cache, at.layer, at.slot, first, query, new, sinks)
+
+
+def _block(platform: str) -> int:
+    """Return how many slots are read at a time. A CPU copies them first, so it wants few to spare."""
+    return 32 if platform == "cpu" else 128
 
 
 def _ring(window: int, platform: str) -> int:
@@ -86,6 +89,7 @@ def _written(stack: Array, new: Heads, layer: Array, slot: Array, is_ring: bool)
 def _on_device(
     softcap: float | None,
     is_ring: bool,
+    size: int,
     cache: Params,
     layer: Array,
     slot: Array,
@@ -102,12 +106,12 @@ def _on_device(
 
     def visit(block: Array, carry: tuple) -> tuple:
         out, peak, total = carry
-        corner, shape = (layer, 0, 0, block * BLOCK % length, 0), (1, batch, kv_heads, BLOCK, head_dim)
+        corner, shape = (layer, 0, 0, block * size % length, 0), (1, batch, kv_heads, size, head_dim)
         keys, values = (
             lax.dynamic_slice(cache[name], corner, shape)[0].view(query.dtype)
             for name in (min(cache), max(cache))
         )
-        slots = block * BLOCK + jnp.arange(BLOCK)
+        slots = block * size + jnp.arange(size)
         visible = (slots >= first[:, None, None, :, None]) & (slots <= own)
         scores = jnp.where(visible, capped(einsum("bkgqd,bksd->bkgqs", grouped, keys), softcap), _MASKED)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
@@ -118,7 +122,7 @@ def _on_device(
     zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
     start = jnp.zeros(grouped.shape, jnp.float32), zeros + _MASKED, zeros
     # Blocks that no token sees are not read.
-    out, peak, total = lax.fori_loop(first.min() // BLOCK, (slot + seq - 1) // BLOCK + 1, visit, start)
+    out, peak, total = lax.fori_loop(first.min() // size, (slot + seq - 1) // size + 1, visit, start)
     sinks = None if sinks is None else sinks.reshape(kv_heads, -1, 1)
     out, _ = with_sinks(out / total, (peak + jnp.log(total))[..., 0], sinks)
     return out.astype(query.dtype).transpose(0, 3, 1, 2, 4).reshape(query.shape), cache
