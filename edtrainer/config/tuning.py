@@ -41,6 +41,9 @@ class PreferenceOptions(Options):
         None, "For DPO, the pull toward the reference; for ORPO, the odds ratio's weight. Default: 0.1.", gt=0
     )
     loss: Literal["sigmoid", "ipo"] | None = option(None, "DPO's loss. Default: sigmoid.")
+    center_rewards: float | None = option(
+        None, "For `reward`, the weight of the square of a pair's summed scores. Default: 0.", ge=0
+    )
 
 
 class TuningOptions(Options):

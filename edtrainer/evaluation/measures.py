@@ -41,6 +41,8 @@ class Measures:
         date: datetime.date,
     ) -> None:
         self._scoring = None
+        if options.scores or options.tasks:
+            source.require_text("scores" if options.scores else "tasks")
         if functions := load_score_functions(options.scores or []):
             if data is None:
                 raise UserError(

@@ -7,9 +7,28 @@ from edtrainer.inference.opening import OpenedModel
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import to_path
 from edtrainer.objectives.interface import Objective
-from edtrainer.objectives.registry import OBJECTIVES, OPTION_GROUPS, find_objective, objective_name
+from edtrainer.objectives.registry import (
+    OBJECTIVES,
+    OPTION_GROUPS,
+    SCORING_OBJECTIVE,
+    find_objective,
+    objective_name,
+)
 from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
+from edtrainer.pretrained.heads import with_head_for
+from edtrainer.pretrained.source import ModelSource
 from edtrainer.runs.folder import RunFolder, RunRecord
+
+
+def with_objective_for(source: ModelSource, options: EvaluateOptions) -> EvaluateOptions:
+    """Settle `auto` for a reward model, and refuse an objective for which the model has the wrong head."""
+    if source.architecture.config.score and options.objective == "auto":
+        return options.model_copy(update={"objective": SCORING_OBJECTIVE})
+    if with_head_for(options.objective, source, None) is not source:
+        raise UserError(
+            f"model: {source.name} has no score head for {options.objective}. Give a reward model."
+        )
+    return options
 
 
 def choose_objective(options: EvaluateOptions, shape: RowShape) -> Objective:

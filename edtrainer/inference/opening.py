@@ -32,7 +32,8 @@ class OpenedModel:
         self.date = options.template_date or today
         with hosts.together():
             use_compile_cache(self._data_options.cache_path)
-            self.source = ModelSource.open(options.model)
+            is_evaluated = isinstance(options, EvaluateOptions) and not options.against
+            self.source = (ModelSource.open_any if is_evaluated else ModelSource.open)(options.model)
         self.config = self.source.architecture.config
 
     @cached_property

@@ -13,7 +13,7 @@ from edtrainer.engine.reporter import Record
 from edtrainer.evaluation.comparison import Comparer, Comparison, compare_tasks
 from edtrainer.evaluation.held_out import Evaluator
 from edtrainer.evaluation.measures import Measures
-from edtrainer.evaluation.preference_run import choose_objective, starting_weights
+from edtrainer.evaluation.preference_run import choose_objective, starting_weights, with_objective_for
 from edtrainer.evaluation.sources import by_source
 from edtrainer.evaluation.subject import Subject
 from edtrainer.inference.opening import OpenedModel
@@ -74,9 +74,10 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
     """Measure `model` on `data`, counting each target once. Options are those of `edtrainer eval`."""
     settings = load_beside_training(EvaluateOptions, config, options)
     with Loader(settings.loader) as loader, joined(settings.hosts) as hosts:
-        with hosts.together():
-            rows = row_spec(settings.objective)
         opened = OpenedModel(settings, hosts)
+        with hosts.together():
+            settings = with_objective_for(opened.source, settings)
+            rows = row_spec(settings.objective)
         opened_base = _open_base(settings, opened, hosts)
         with hosts.together():
             seq_len, tokenizer = opened.source.row_length(settings.seq_len), opened.tokenizer

@@ -46,7 +46,7 @@ def export(config: ConfigFile = None, **options: Any) -> ExportResult:
     """Write `model` to the folder `out`, or upload it. Options are those of `edtrainer export`."""
     settings = load_options(ExportOptions, config, options)
     out = unused_folder(settings.out, "out") if settings.out else None
-    source = ModelSource.open(settings.model)
+    source = ModelSource.open_any(settings.model)
     weights = source.weights()
     if settings.adapter and not (isinstance(weights, CheckpointWeights) and weights.tuning.lora):
         raise UserError(

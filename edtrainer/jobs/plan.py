@@ -27,6 +27,7 @@ from edtrainer.planning.detect import detect_machine
 from edtrainer.planning.layouts import Candidate, Constraints, rank_layouts
 from edtrainer.planning.placement import workload
 from edtrainer.planning.workload import Workload
+from edtrainer.pretrained.heads import with_head_for
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.teacher import TeacherSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
@@ -93,7 +94,7 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
     settings, carried = _load(config, options)
     _check_replaceable(Path(settings.out).expanduser())
     machine = parse_topology(settings.topology) if settings.topology else detect_machine(jax.devices())
-    source = ModelSource.open(settings.model)
+    source = with_head_for(settings.objective, ModelSource.open_any(settings.model), None)
     if settings.add_tokens:
         source, _ = with_added_tokens(source, source.tokenizer(settings), settings.add_tokens)
     seq_len = source.row_length(settings.seq_len)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from edtrainer.models.layers.absent import NoMlp
 from edtrainer.models.layers.attention import Attention
@@ -10,6 +10,12 @@ from edtrainer.models.layers.experts import Experts
 from edtrainer.models.layers.interface import FeedForward, Layer, TokenMixer, stable_repr
 from edtrainer.models.layers.layer_inputs import LayerInputs
 from edtrainer.models.layers.mlp import Mlp
+
+
+class ScoreHead(NamedTuple):
+    """A reward model's head. As in transformers, an example's score is that of its last token but `pad`."""
+
+    pad: int | None
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ class DecoderConfig:
     # Each layer ends by multiplying the residual stream by a stored number, which does not train.
     layer_scales: bool = False
     layer_inputs: LayerInputs | None = None
+    # It takes the place of the head that gives logits.
+    score: ScoreHead | None = None
 
     def __repr__(self) -> str:
         return stable_repr(self, always=25)
@@ -86,6 +94,15 @@ class DecoderConfig:
 
     def attention_of(self, layer: int) -> Attention:
         return self.attention[layer % len(self.attention)]
+
+    @property
+    def head_name(self) -> str:
+        """The weight that the final hidden states are multiplied with."""
+        return "score" if self.score else "embedding" if self.tied_head else "head"
+
+    @property
+    def head_outputs(self) -> int:
+        return 1 if self.score else self.vocab
 
     @property
     def learned_positions(self) -> bool:

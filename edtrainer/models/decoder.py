@@ -22,7 +22,7 @@ from edtrainer.models.layers.interface import Layer, PerToken, TokenMixer
 from edtrainer.models.layers.linear import Hidden, Scope
 from edtrainer.models.layers.norms import norm, post_norm, pre_norm, scaled
 from edtrainer.models.scan import LayerScan, index_in
-from edtrainer.models.tuning.tuning import Tuning, assemble, in_layer, stands_for, with_token_rows
+from edtrainer.models.tuning.tuning import TABLES, Tuning, assemble, in_layer, stands_for, with_token_rows
 from edtrainer.models.weights import Params, Weight, describe_weights
 from edtrainer.sharding.mesh import platform_of
 from edtrainer.sharding.rules import constrain
@@ -55,7 +55,7 @@ class Decoder:
 
     @property
     def trains_head(self) -> bool:
-        return any(stands_for(name) == self._head_name for name in self.trained)
+        return any(stands_for(name) == self.config.head_name for name in self.trained)
 
     def precision(self) -> AbstractContextManager:
         """Trace under this. Accelerators round float32 matmuls to fewer bits unless told not to."""
@@ -134,9 +134,9 @@ class Decoder:
         return x if config.logit_scale == 1 else scaled(x, config.logit_scale), cache, use
 
     def head(self, params: Params) -> Float[Array, "vocab hidden"]:
-        name = self._head_name
+        name = self.config.head_name
         head = assemble(params, name, "float32") if self.trains_head else params[name]
-        if self.tuning.tokens:
+        if self.tuning.tokens and name in TABLES:
             head = with_token_rows(head, jnp.arange(len(head)), self.tuning.tokens, params[f"{name}.rows"])
         return head
 
@@ -145,9 +145,18 @@ class Decoder:
         logits = jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32)
         return capped(logits, self.config.logit_softcap)
 
-    @property
-    def _head_name(self) -> str:
-        return "embedding" if self.config.tied_head else "head"
+    def scores(
+        self, params: Params, hidden: Hidden, tokens: PerToken, segments: PerToken
+    ) -> Float[Array, "batch seq"]:
+        """Return each example's score at the token that gives it, and 0 at every other."""
+        assert self.config.score
+        places, pad = jnp.arange(tokens.shape[1]), self.config.score.pad
+        candidates = jnp.where(tokens != (-1 if pad is None else pad), places, -1)
+        last = jax.vmap(lambda row, ids: jax.ops.segment_max(row, ids, len(row) + 1)[ids])(
+            candidates, segments
+        )
+        each = (hidden.astype(jnp.float32) * self.head(params)[0].astype(jnp.float32)).sum(-1)
+        return jnp.where(places == last, each, 0)
 
     def _embed(self, params: Params, tokens: PerToken, positions: PerToken) -> Hidden:
         x = look_up(params["embedding"], ("vocab", "hidden"), tokens, self.mesh, self.dtype)

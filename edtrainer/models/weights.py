@@ -50,7 +50,7 @@ def _describe_weights(config: DecoderConfig) -> dict[str, Weight]:
         weights |= stack(dict.fromkeys(layers, inputs.weights(config))) | inputs.shared_weights()
     if config.layer_scales:
         weights |= stack({at: {"layer_scale": Weight.of("norm", (1, None))} for at in layers})
-    return weights | ({} if config.tied_head else {"head": table})
+    return weights | {config.head_name: Weight.of("embedding", (1, None), hidden) if config.score else table}
 
 
 def abstract(weights: Mapping[str, Weight], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:

@@ -33,6 +33,8 @@ class Objective(ABC):
     needs_reference: ClassVar[bool] = False
     # Whether `--teacher` names a second, frozen model, for `Policy.teacher`.
     needs_teacher: ClassVar[bool] = False
+    # Whether the model gets a score head in place of its own, for `Policy.scores`.
+    needs_score_head: ClassVar[bool] = False
     # AdamW's default when all of a pretrained model trains.
     learning_rate: ClassVar[float] = 2e-5
     # For the planner. The backward pass makes the logits again, unless the loss is a `Policy.summed_loss`.

@@ -89,6 +89,17 @@ class Policy:
             partial(cross_entropy.token_divergence, divergence=divergence), weights, targets
         )
 
+    def scores(self) -> PerExample:
+        """Each example's score, for an objective that `needs_score_head`."""
+        if not self.decoder.config.score:
+            raise UserError("objective: its loss calls scores. Set needs_score_head = True in its class.")
+        tokens, segments = self.batch["tokens"], self.batch["segments"]
+        return self.by_example(self.decoder.scores(self.params, self.hidden, tokens, segments))
+
+    def field(self, name: str) -> PerExample:
+        """Each example's value of a field that is not per token."""
+        return self.by_example(jnp.where(self.batch["positions"] == 0, self.batch[name], 0))
+
     def by_example(self, values: Num[Array, "batch seq"]) -> PerExample:
         """Sum over each example's tokens."""
         return by_example(values, self.batch["segments"])
@@ -111,6 +122,10 @@ class Policy:
         return self.decoder.forward(self.params, batch["tokens"], batch["segments"], batch["positions"])
 
     def _with_head(self, kernel: Callable[..., T], weights: PerToken, targets: Any = None) -> T:
+        if self.decoder.config.score:
+            raise UserError(
+                "objective: its loss asks for logits, and with needs_score_head the model has none."
+            )
         decoder, targets = self.decoder, targets or self.batch["targets"]
         chunk = cross_entropy.chunk_tokens(weights.size, platform_of(decoder.mesh))
         settings = decoder.config.logit_softcap, decoder.trains_head, decoder.kernels.matmul_dtype

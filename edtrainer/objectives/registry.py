@@ -21,7 +21,10 @@ OBJECTIVES = {
     "dpo": "dpo:DPO",
     "orpo": "orpo:ORPO",
     "distill": "distill:Distillation",
+    "reward": "reward:Reward",
 }
+# The one for a model that has a score head.
+SCORING_OBJECTIVE = "reward"
 # The groups of options from which an objective takes some, each in an attribute of the group's name.
 OPTION_GROUPS: dict[str, type[Options]] = {"preference": PreferenceOptions, "distill": DistillOptions}
 

@@ -53,7 +53,7 @@ def estimate_memory(work: Workload, layout: Layout, chip: Chip) -> Memory:
         statistics = 4 * documents_per_round(work.seq_len) * tokens * config.heads // sizes["tp"]
         all_kept += statistics * (len(backward) if layout.remat in ("none", "selective") else 1)
 
-    table = (work.frozen or work.weights)["embedding"]
+    table = (work.frozen or work.weights)[config.head_name]
     head = _used(table, sizes)
     logits = 8 * chunk_tokens(tokens, platform) * head // config.width
     # A frozen head that needs neither gathering nor casting is read in place.

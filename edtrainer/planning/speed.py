@@ -31,7 +31,7 @@ class Speed:
 
 def model_flops(work: Workload) -> float:
     """Forward and backward FLOPs per token, with nothing recomputed. A frozen weight needs no gradient."""
-    head, backward = work.config.vocab * work.config.width, work.backward_layers
+    head, backward = work.config.head_outputs * work.config.width, work.backward_layers
     forward = sum(map(_forward_flops, work.models))
     to_inputs = 2 * (work.multiplied(backward) + head * bool(backward)) + 2 * _mixer_flops(work, backward)
     return forward + to_inputs + 2 * work.multiplied_and_trained
@@ -105,7 +105,7 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
 
 def _forward_flops(work: Workload) -> float:
     config, every = work.config, range(work.config.layers)
-    return 2 * (work.multiplied(every) + config.vocab * config.width) + _mixer_flops(work, every)
+    return 2 * (work.multiplied(every) + config.head_outputs * config.width) + _mixer_flops(work, every)
 
 
 @lru_cache(maxsize=4)
@@ -120,7 +120,7 @@ def _token_flops(work: Workload, remat: str) -> float:
     else:
         rebuilt = {name for kind in work.kinds for name in kind.mixer.rebuilt(config)}
         again = 2 * work.multiplied(layers, rebuilt if remat == "none" else rebuilt | widening)
-    logits = 2 * config.vocab * config.width if work.objective.recomputes_logits else 0
+    logits = 2 * config.head_outputs * config.width if work.objective.recomputes_logits else 0
     return model_flops(work) + again + logits
 
 

@@ -84,7 +84,7 @@ class Workload:
     @cached_property
     def trained_head(self) -> int:
         """How many of the head's weights train."""
-        name = "embedding" if self.config.tied_head else "head"
+        name = self.config.head_name
         if f"{name}.rows" in self.trained:  # Their gradient is taken from the whole head's.
             return self.weights[name].size
         return sum(weight.size for key, weight in self.trained.items() if stands_for(key) == name)
@@ -94,7 +94,8 @@ class Workload:
         """The backward pass stops at the first layer in which anything trains."""
         last = self.config.layers
         firsts = (
-            min(weight.layers, default=last * ("head" in name)) for name, weight in self.trained.items()
+            min(weight.layers, default=last * (stands_for(name) in ("head", "score")))
+            for name, weight in self.trained.items()
         )
         return range(min(firsts, default=last), last)
 

@@ -7,6 +7,7 @@ from typing import Any
 from edtrainer.data.markers import turn_end
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.data.tokenizer_files import beside_model
+from edtrainer.models.families.scoring import has_score_head
 from edtrainer.models.hf.export import json_bytes
 from edtrainer.models.settings import read_json
 from edtrainer.pretrained.portable_config import portable
@@ -33,6 +34,8 @@ def config_files(
             ids = dict(
                 zip(_TOKEN_SETTINGS, (tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id), strict=True)
             )
+            if has_score_head(settings):  # Its padding token decides which token gives the score.
+                del ids["pad_token_id"]
             settings, generation, stops = {**settings, **ids}, generation | ids, [tokenizer.eos_id]
         if missing := [token for token in trained_stops(tokenizer, chat) if token not in stops]:
             generation["eos_token_id"] = [*stops, *missing]

@@ -52,7 +52,7 @@ class Proof:
     def check_model(self, folder: Path, expected: np.ndarray, is_rounded: bool = False) -> str:
         """Return a line that says what was found. `expected` are the trainer's logits."""
         try:
-            source = ModelSource.open(str(folder), adapter=False)
+            source = ModelSource.open_any(str(folder), adapter=False)
             if source.architecture.config != self.architecture.config:
                 _fail(folder, "its config.json describes another model")
             stops = self._check_text(folder, source.generation_file)
@@ -65,13 +65,14 @@ class Proof:
         except UserError as error:
             _fail(folder, str(error))
         found, expected = np.nan_to_num(found), np.nan_to_num(expected)
-        gaps = np.abs(found - expected)
-        errors = np.sqrt(np.square(gaps).mean(-1)) / (expected.std(-1) + 1e-6)
+        gaps, has_scores = np.abs(found - expected), bool(self.architecture.config.score)
+        what, spread = ("scores", np.abs(expected).max()) if has_scores else ("logits", expected.std(-1))
+        errors = np.sqrt(np.square(gaps).mean(-1)) / (spread + 1e-6)
         # The least change may send a token to another expert, which shows in the rest of its example.
         worst = np.median(errors) if is_rounded or self.architecture.config.experts else errors.max()
         if worst > (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE):
-            _fail(folder, f"its logits differ by up to {gaps.max():.3g}{' in bfloat16' * is_rounded}")
-        return f"export read back: logits within {gaps.max():.1g} on {errors.size} tokens{stops}"
+            _fail(folder, f"its {what} differ by up to {gaps.max():.3g}{' in bfloat16' * is_rounded}")
+        return f"export read back: {what} within {gaps.max():.1g} on {errors.size} tokens{stops}"
 
     def check_adapter(self, folder: Path, tensors: Mapping[str, np.ndarray]) -> str:
         """An adapter holds the trainer's own arrays, so they must come back bit for bit."""
@@ -110,6 +111,8 @@ class Proof:
                 _fail(folder, f"in transformers, its tokenizer gives other ids for {text!r:.200}")
         if (theirs.adds_bos, theirs.bos_id, theirs.eos_id) != (own.adds_bos, own.bos_id, own.eos_id):
             _fail(folder, "in transformers, its tokenizer starts or ends a text with another token")
+        if self.architecture.config.score:
+            return ", the same ids"
         stops = stop_ids(read_json(generation_file))
         for token in set(trained_stops(own, self.chat)) - set(stops):
             _fail(folder, f"its {GENERATION_FILE} does not stop at {own.decode([token])!r}")

@@ -62,12 +62,14 @@ def model_card(repo: str, source: ModelSource, is_adapter: bool, proof: str) -> 
             "Batch": f"{record.options['batch_size']} rows of {record.options['seq_len']} tokens",
             "Learning rate": str(record.options["optimizer.lr"]),
         }
+    has_scores = source.architecture.config.score
+    kind, task = (
+        ("SequenceClassification", "text-classification") if has_scores else ("CausalLM", "text-generation")
+    )
     library, loader = (
-        ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
+        ("peft", f"AutoPeftModelFor{kind}") if is_adapter else ("transformers", f"AutoModelFor{kind}")
     )
-    data = ModelCardData(
-        base_model=base, library_name=library, pipeline_tag="text-generation", tags=["edtrainer"]
-    )
+    data = ModelCardData(base_model=base, library_name=library, pipeline_tag=task, tags=["edtrainer"])
     lines = [
         *("---", data.to_yaml(), "---", "", f"# {repo.partition('/')[2]}", ""),
         *(f"- {name}: {value}" for name, value in facts.items() if value),

@@ -9,7 +9,7 @@ from edtrainer.config.data import DEFAULT_SEQ_LEN, DataOptions
 from edtrainer.config.yaml_file import read_options
 from edtrainer.data.markers import add_tokens
 from edtrainer.data.prepare import tokenizer_for
-from edtrainer.data.tokenizer import Tokenizer
+from edtrainer.data.tokenizer import Tokenizer, load_tokenizer
 from edtrainer.data.tokenizer_files import VOCABULARY_FILES
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import is_local, to_path
@@ -17,10 +17,12 @@ from edtrainer.io.hub import locate
 from edtrainer.io.terminal import warn
 from edtrainer.models.families import Architecture, read_architecture
 from edtrainer.models.families.multimodal import TEXT_CONFIG
+from edtrainer.models.families.scoring import scoring_settings
 from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapted, AdapterConfig
 from edtrainer.models.hf.easydel_files import EasyDelFiles, is_easydel
 from edtrainer.models.hf.export import json_bytes
 from edtrainer.models.hf.loading import WeightSource
+from edtrainer.models.hf.new_head import NewHead
 from edtrainer.models.hf.new_rows import NewRows
 from edtrainer.models.hf.tensor_files import INDEX_FILE, TensorFiles
 from edtrainer.models.settings import read_json
@@ -50,10 +52,19 @@ class ModelSource:
     # If rows start anew: the model as it is stored, and what `NewRows` takes.
     stored: "ModelSource | None" = None
     new_rows: tuple[Sequence[int], Mapping[int, int | None]] = field(default_factory=lambda: ((), {}))
+    # If its score head is new: the language model that it is made from.
+    generator: "ModelSource | None" = None
 
     @classmethod
-    def open(cls, name: str, adapter: bool = True) -> "ModelSource":
-        """With `adapter` off, an adapter in the folder is passed over."""
+    def open(cls, name: str) -> "ModelSource":
+        """Open a model that generates text."""
+        source = cls.open_any(name)
+        source.require_text("model")
+        return source
+
+    @classmethod
+    def open_any(cls, name: str, adapter: bool = True) -> "ModelSource":
+        """Open a reward model too. With `adapter` off, an adapter in the folder is passed over."""
         if is_local(path := to_path(name)) and is_easydel(path):
             saved = EasyDelFiles(path)
             return cls(
@@ -75,7 +86,7 @@ class ModelSource:
     def _open_adapter(cls, name: str, folder: Path) -> "ModelSource":
         config = AdapterConfig(folder)
         try:
-            base = cls.open(config.base, adapter=False)
+            base = cls.open_any(config.base, adapter=False)
         except UserError as error:
             raise UserError(
                 f"{error}\nThat model is the base_model_name_or_path in {folder / ADAPTER_CONFIG}. If it has "
@@ -85,8 +96,16 @@ class ModelSource:
             base = base.with_rows({}, new=[max(config.tokens)])
         found = locate(name, VOCABULARY_FILES, "model")
         files = name if any(any(found.glob(pattern)) for pattern in VOCABULARY_FILES) else base.files
+        base = base.with_score_head(load_tokenizer(files)) if config.has_score_head else base
         adapted = replace(base, name=name, files=files, checkpoint=None, base=base, adapter_folder=folder)
         return replace(adapted, tokens=tuple(sorted(config.tokens)))
+
+    def require_text(self, option: str) -> None:
+        if self.architecture.config.score:
+            raise UserError(
+                f"{option}: this needs a model that generates text, and {self.name} "
+                f"{'trains as' if self.generator else 'is'} a reward model, which gives only scores."
+            )
 
     def with_rows(self, tokens: Mapping[int, int | None], new: Sequence[int]) -> "ModelSource":
         """The model with a row for each of the `new` ids, in which the rows of `tokens` train.
@@ -99,6 +118,20 @@ class ModelSource:
             return replace(self, base=base, architecture=base.architecture, tokens=trained)
         architecture = _resized(self.architecture, max(new, default=0) + 1)
         return replace(self, architecture=architecture, tokens=trained, stored=self, new_rows=(new, tokens))
+
+    def with_score_head(self, tokenizer: Tokenizer | None) -> "ModelSource":
+        """The model as a reward model, if it is none yet. As in TRL, with no padding token EOS stands in."""
+        if self.architecture.config.score:
+            return self
+        if self.base:
+            base = self.base.with_score_head(tokenizer)
+            return replace(self, base=base, architecture=base.architecture)
+        own, ids = self.architecture, (tokenizer.pad_id, tokenizer.eos_id) if tokenizer else ()
+        pad = next((token for token in ids if token is not None and token < own.config.vocab), None)
+        scoring = read_architecture(
+            scoring_settings(own.settings, own.family, pad), str(self.folder / "config.json")
+        )
+        return replace(self, architecture=scoring, generator=self, stored=None)
 
     def tokenizer(self, options: DataOptions, as_transformers: bool = False) -> Tokenizer:
         """The tokenizer that `options` name, or else the model's, fitted to the model."""
@@ -143,6 +176,8 @@ class ModelSource:
             return Adapted(self.base.weights(), locate(self.name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], "model"))
         if self.stored:
             return NewRows(self.stored.weights(), self.architecture, *self.new_rows)
+        if self.generator:
+            return NewHead(self.generator.weights(), self.architecture)
         if self.easydel:
             return TensorFiles(self.folder, self.architecture, self.easydel)
         if self.checkpoint:
@@ -153,8 +188,8 @@ class ModelSource:
         """The weights' type, with no download: that of local files, else of config.json, else float32."""
         if self.checkpoint or self.base:  # Trained and merged weights are float32.
             return "float32"
-        if self.stored:
-            return self.stored.frozen_dtype()
+        if inner := self.stored or self.generator:
+            return inner.frozen_dtype()
         with contextlib.suppress(UserError):
             return TensorFiles(self.folder, self.architecture, self.easydel).dtype
         stated = self.architecture.settings.get("dtype") or self.architecture.settings.get("torch_dtype")

@@ -35,6 +35,8 @@ def markers_to_train(
     """
     if warning := split_markers_warning(tokenizer, is_borrowed=bool(options.chat_template)):
         warn(warning)
+    if source.architecture.config.score:  # It has no turn to end.
+        return []
     ids = [token for token in marker_ids(tokenizer) if token not in source.tokens]
     if options.init == "random" or not (untrained := ids and untrained_rows(source.weights(), ids)):
         return []

@@ -45,7 +45,11 @@ def export_run(
             say(proof.check_adapter(run.adapter, adapter))
         say(proof.check_model(run.model, logits))
         is_new = proof.chat and setup.source.tokens and turn_end(setup.tokenizer) in setup.source.tokens
-        if is_new and (chance := proof.stop_probability(logits)) < _RARELY_STOPS:
+        if (
+            is_new
+            and not architecture.config.score
+            and (chance := proof.stop_probability(logits)) < _RARELY_STOPS
+        ):
             warn(
                 f"after a sample answer, the model ends its turn with probability {chance:.1g}, so it may "
                 "not stop by itself yet. Train for more steps, or at a higher rate."

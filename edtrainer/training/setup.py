@@ -28,6 +28,7 @@ from edtrainer.objectives.registry import (
 from edtrainer.optimizers.updates import OwnRates
 from edtrainer.planning.batch_limits import check_batch_is_filled
 from edtrainer.planning.placement import Placement, place
+from edtrainer.pretrained.heads import with_head_for
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.teacher import TeacherSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
@@ -155,6 +156,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         samples, date = None, settled.options.template_date or datetime.date.fromisoformat(today)
         measures = Measures(options, eval_data, rows, source, tokenizer, date)
         if options.samples.prompts:
+            source.require_text("samples.prompts")
             chat = data.shape != "lm"
             samples = Samples(options.samples, placement, tokenizer, source, chat, date)
         if options.eval_every and not (eval_data or samples or measures):
@@ -289,12 +291,14 @@ def open_model(
 ) -> tuple[ModelSource, Tokenizer]:
     as_transformers = bool(earlier and earlier.tokenizer_version == 1)
     try:
-        source = ModelSource.open(options.model)
+        source = ModelSource.open_any(options.model)
         tokenizer = source.tokenizer(options, as_transformers)
     except UserError as error:
         if earlier is None or options.model != earlier.options["model"] or not run.saved_steps():
             raise
-        source = ModelSource.open(str(run.base))
+        source = ModelSource.open_any(str(run.base))
         tokenizer = source.tokenizer(options)
         warn(f"{str(error).splitlines()[0]} Going on with the config and tokenizer in {run.base}.")
-    return with_added_tokens(source, tokenizer, options.add_tokens)
+    return with_added_tokens(
+        with_head_for(options.objective, source, tokenizer), tokenizer, options.add_tokens
+    )

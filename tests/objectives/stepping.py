@@ -20,7 +20,7 @@ QUIET = {"use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointin
 
 def take_step(objective, folder, batch, layout, frozen=lambda decoder: {}):
     """Return the loss with the metrics, and its gradients."""
-    source, mesh, micro_batches = ModelSource.open(str(folder)), mesh_of(**layout[0]), layout[1]
+    source, mesh, micro_batches = ModelSource.open_any(str(folder)), mesh_of(**layout[0]), layout[1]
     decoder = Decoder(source.architecture.config, mesh)
     shapes = abstract_state(abstract(decoder.trained, mesh), _KEEP_GRADIENTS, mesh)
     step = make_train_step(
@@ -38,7 +38,7 @@ def their_gradients(model, loss, folder):
     for parameter in model.parameters():
         parameter.data = parameter.grad
     model.save_pretrained(folder)
-    return jax.device_get(ModelSource.open(str(folder)).weights().params(mesh_of()))
+    return jax.device_get(ModelSource.open_any(str(folder)).weights().params(mesh_of()))
 
 
 def assert_same_gradients(found, expected):

@@ -28,6 +28,7 @@ from edtrainer.models.families import (
     smollm,
 )
 from edtrainer.models.families.family import Family
+from edtrainer.models.families.scoring import has_score_head, scoring_family
 from edtrainer.models.families.unread import check_class, check_quantization, check_unread
 from edtrainer.models.settings import REQUIRED, Settings
 from edtrainer.models.weights import Weight, describe_weights
@@ -134,6 +135,8 @@ def read_architecture(values: Mapping[str, Any], place: str) -> Architecture:
         family = find_family(model_type)
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
+    if has_score_head(values):
+        family = scoring_family(family, model_type)
     check_class(settings, family.class_name)
     check_quantization(settings)
     return Architecture(family, check_unread(settings, family.read_config(settings), model_type), values)

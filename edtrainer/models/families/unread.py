@@ -31,7 +31,7 @@ def check_class(settings: Settings, class_name: str) -> None:
     """As in transformers, `model_type` decides the class. Other trainers leave their wrappers' names here."""
     names = settings.get("architectures", [])
     for name in map(str, names if isinstance(names, list) else [names]):
-        if re.search(r"For(?!CausalLM|ConditionalGeneration)[A-Z]", name):
+        if re.search(r"For(?!CausalLM|ConditionalGeneration|SequenceClassification)[A-Z]", name):
             settings.invalid("architectures", f"a model that generates text, such as {class_name}")
         if not name.lower().endswith(class_name.lower()):
             warn(f"{settings.place}: architectures has {name!r:.80}, but model_type makes it a {class_name}.")

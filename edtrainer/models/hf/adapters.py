@@ -24,6 +24,7 @@ from edtrainer.models.weights import Params
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TOKENS = "trainable_token_indices"
+_SCORING, _SCORE = "SEQ_CLS", ("score.all", ())
 # The tensors show which modules have an adapter; the rest matters only beside a setting that is refused.
 _NO_EFFECT = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
@@ -48,6 +49,15 @@ class AdapterConfig:
         if (revision := settings.get("revision")) and is_hub_id(self.base):
             self.base += f"@{revision}"
         self.tokens = _read_tokens(settings)
+        self.has_score_head = settings.get("task_type") == _SCORING
+        # PEFT lists both names that such a head may have.
+        if self.has_score_head and not set(map(str, settings.get("modules_to_save", []))) <= {
+            "score",
+            "classifier",
+        }:
+            settings.refuse(
+                "modules_to_save", "Merge the adapter with PEFT (merge_and_unload), and give that model."
+            )
         for name in settings.unread():
             if name not in _NO_EFFECT and settings.get(name):
                 settings.refuse(name, "Merge the adapter with PEFT (merge_and_unload), and give that model.")
@@ -80,7 +90,7 @@ class Adapted(WeightSource):
         self._names = {at: name for name, at in tensors if name in self._files.headers}
         used = {key.partition(".")[0] for key, _ in self._names}
         self.lora = Lora(config.rank, config.alpha, tuple(name for name in possible.targets if name in used))
-        self._tokens = config.tokens
+        self._tokens, self._needs_head = config.tokens, config.has_score_head
         self._weights = Tuning("float32", lora=self.lora, tokens=config.tokens).trained(
             self.architecture.config
         )
@@ -92,6 +102,8 @@ class Adapted(WeightSource):
             )
 
     def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
+        if name == "score" and _SCORE in self._names:
+            return self.adapter_tensor(*_SCORE)[part]
         tensor = self.base.tensor(name, index, part).astype(np.float32)
         if (f"{name}.rows", ()) in self._names:
             rows, columns = (*part, slice(None), slice(None))[:2]
@@ -115,7 +127,9 @@ class Adapted(WeightSource):
             if weight.layers:
                 stack = np.stack([self.adapter_tensor(key, (at,)) for at in range(len(weight.layers))])
             else:
-                stack = self.tensor(stands_for(key), ())[list(tuning.tokens)]
+                stack = self.tensor(stands_for(key), ())[
+                    list(tuning.tokens) if key.endswith(".rows") else ...
+                ]
             arrays[key] = jax.make_array_from_callback(stack.shape, weight.sharding(mesh), stack.__getitem__)
         return arrays
 
@@ -136,6 +150,8 @@ class Adapted(WeightSource):
                 yield f"{name} lacks its other half"
         if self._tokens and not any(key.endswith(".rows") for key, _ in self._names):
             yield f"it has {_TOKENS}, but not their rows"
+        if self._needs_head and _SCORE not in self._names:
+            yield "it is for sequence classification, but has no score head"
         if not headers:
             yield "it has no tensors"
 
@@ -169,6 +185,7 @@ def adapter_files(
         "inference_mode": True,
     }
     config |= {"revision": revision} if revision else {}
+    config |= {"task_type": _SCORING, "modules_to_save": ["score"]} if architecture.config.score else {}
     if tokens:
         config[_TOKENS] = {architecture.module(name, ()): list(tokens) for name in _tables(architecture)}
     weights = safetensors.numpy.save(dict(tensors), metadata={"format": "pt"})
@@ -188,6 +205,8 @@ def _tensors(
     for name in _tables(architecture) if tokens else ():
         module = architecture.module(name, ())
         yield f"base_model.model.{module}.token_adapter.trainable_tokens_delta", (f"{name}.rows", ())
+    if architecture.config.score:
+        yield "base_model.model.score.weight", _SCORE
     for name in lora.targets:
         for at in range(len(architecture.weights[name].layers)):
             for side in "ab":

@@ -106,9 +106,8 @@ class TensorFiles(WeightSource):
 
     def _check_tied_head(self) -> None:
         head = self._naming.find("head", ())[0].name
-        if head in self._others(self._naming) and not np.array_equal(
-            self._files.read(head), self.tensor("embedding", ())
-        ):
+        is_spare = self.architecture.config.tied_head and head in self._others(self._naming)
+        if is_spare and not np.array_equal(self._files.read(head), self.tensor("embedding", ())):
             raise UserError(
                 f"{self._folder}: config.json sets tie_word_embeddings, but {head} differs from the "
                 "embedding. Set tie_word_embeddings to false to use both."

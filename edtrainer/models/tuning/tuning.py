@@ -7,6 +7,7 @@ The arrays are named after the weight that they stand for:
     up.lora_a, up.lora_b    its adapter
     up.all@3-7              its part that trains in layers 3 to 7: all, the top half or the bottom half
     embedding.rows          the rows of `Tuning.tokens`, which train; and head.rows, if it is not tied
+    score.all               a reward model's head, which trains whenever anything does
 """
 
 import json
@@ -98,7 +99,7 @@ class Tuning:
         for name in sorted(TABLES & whole.keys()) if self.tokens else ():
             rows = _with_outputs(whole[name], len(self.tokens))
             weights[f"{name}.rows"] = replace(rows, axes=(None, rows.axes[1]))
-        return weights
+        return weights | ({"score.all": whole["score"]} if weights and config.score else {})
 
     def runs(self, config: DecoderConfig) -> list[range]:
         """Group the layers that train the same slices. Checkpoints name those arrays after these runs."""
