@@ -2,11 +2,18 @@
 
 from typing import Literal, NamedTuple
 
-# Every token is a target; the assistant's tokens are; or a chosen and a rejected answer lie side by side.
-RowShape = Literal["auto", "lm", "sft", "pairs"]
+# Every token is a target; the assistant's tokens are; a chosen and a rejected answer lie side by side;
+# or each example's answer is marked good or bad.
+RowShape = Literal["auto", "lm", "sft", "pairs", "labelled"]
 
 # What `objective: auto` trains with, by the rows' shape. Token stores are keyed by these names too.
-DEFAULT_OBJECTIVES: dict[str, str] = {"auto": "auto", "lm": "lm", "sft": "sft", "pairs": "dpo"}
+DEFAULT_OBJECTIVES: dict[str, str] = {
+    "auto": "auto",
+    "lm": "lm",
+    "sft": "sft",
+    "pairs": "dpo",
+    "labelled": "kto",
+}
 
 # The [batch, seq] arrays of every batch.
 BATCH_DTYPES = {
@@ -33,3 +40,7 @@ class Field(NamedTuple):
 class RowSpec(NamedTuple):
     shape: RowShape = "auto"
     fields: tuple[Field, ...] = ()
+
+
+# 1 for a good answer, and 0 for a bad one.
+LABELLED = RowSpec("labelled", (Field("label"),))

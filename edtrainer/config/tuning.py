@@ -38,9 +38,13 @@ class LoraOptions(Options):
 
 class PreferenceOptions(Options):
     beta: float | None = option(
-        None, "For DPO, the pull toward the reference; for ORPO, the odds ratio's weight. Default: 0.1.", gt=0
+        None,
+        "For DPO and KTO, the pull toward the reference; for ORPO, the odds ratio's weight. Default: 0.1.",
+        gt=0,
     )
     loss: Literal["sigmoid", "ipo"] | None = option(None, "DPO's loss. Default: sigmoid.")
+    desirable_weight: float | None = option(None, "For KTO, the weight of good answers. Default: 1.", gt=0)
+    undesirable_weight: float | None = option(None, "For KTO, the weight of bad answers. Default: 1.", gt=0)
     center_rewards: float | None = option(
         None, "For `reward`, the weight of the square of a pair's summed scores. Default: 0.", ge=0
     )

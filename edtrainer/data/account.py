@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from edtrainer.data.labels import balance
+
 NOTES = {
     "empty prompt": "a user's turn is empty",
     "same answers": "`chosen` and `rejected` are the same, so there is nothing to prefer",
@@ -41,7 +43,8 @@ def remarks(tally: Mapping[str, int]) -> list[str]:
         notes[f"`{name}` is absent or blank, so its default is used"] = count
     of_files = list(group(tally, "remark"))
     of_files[10:] = [f"and {len(of_files) - 10:,} more such notes"] if of_files[10:] else []
-    return of_files + [f"in {counted(count, 'row')}, {note}" for note, count in notes.items()]
+    of_rows = [f"in {counted(count, 'row')}, {note}" for note, count in notes.items()]
+    return of_files + of_rows + balance(**group(tally, "label"))
 
 
 @dataclasses.dataclass(frozen=True)

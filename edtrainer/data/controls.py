@@ -4,6 +4,7 @@ import functools
 import re
 from typing import Any
 
+from edtrainer.data.labels import BAD_WORDS, bad_answer
 from edtrainer.data.reading import ROW_FLAG
 from edtrainer.data.records import BadRow, Skipped, Unlearnable
 from edtrainer.data.values import as_flag, fold, is_empty
@@ -21,7 +22,6 @@ _VERDICTS = {
     *("label", "kto_tag", "desirable", "is_desirable", "is_correct", "correct"),
     *("is_good", "thumbs_up", "accepted", "is_accepted", "is_chosen", "is_preferred"),
 }
-_BAD_WORDS = ("-1", "undesirable", "bad", "rejected", "incorrect", "wrong", "thumbs_down", "👎")
 _ROW_WEIGHTS = {"weight", "sample_weight", "example_weight", "loss_weight", "loss_scale"}
 _ROW_FLAGS = {"train", "trainable", "loss", "do_train", "should_train"}
 _SPANS = {"train_detail", "training_detail", "loss_spans", "mask_spans", "loss_ranges"}
@@ -65,12 +65,8 @@ def check_row(others: dict[str, Any], is_dialogue: bool, is_pair: bool, has_ids:
         flag, word = as_flag(value), "" if isinstance(value, list | dict) else str(value).strip().lower()
         is_boolean = flag is not None and word.isalpha()
         if name in _VERDICTS and not is_pair and (is_dialogue or is_boolean):  # Of text, 0 is just a class.
-            if flag is False or word in _BAD_WORDS:
-                raise _refusal(
-                    name,
-                    f"is {value}, which marks a bad example, and it would be learned as a good one",
-                    f"Leave such rows out, or give them to an objective that has the field `{name}`",
-                )
+            if flag is False or word in BAD_WORDS:
+                raise bad_answer(name, value, is_dialogue or has_ids)
             if flag:
                 del others[name]
         elif (name in _ROW_WEIGHTS and flag is not None) or (

@@ -12,6 +12,7 @@ import numpy as np
 from edtrainer.config.rows import DEFAULT_OBJECTIVES, Field, RowShape
 from edtrainer.data.conversations import Chat, Pair
 from edtrainer.data.fields import is_blank, read_fields, token_shape, with_fields, without_fields
+from edtrainer.data.labels import is_good, notice_labels
 from edtrainer.data.masks import MaskedTemplate, Rendered
 from edtrainer.data.reading import READING, WAY_ON, correction
 from edtrainer.data.records import BadRow, Record, Remark, Skipped, TextPart, Unlearnable, text_parts
@@ -81,6 +82,8 @@ class Encoder:
                     raise UserError(
                         f"{message}\nThe earlier release that began this run did not notice that. {WAY_ON}"
                     ) from None
+                if self.shape == "auto":
+                    notice_labels(problem, message)
                 if not self.skip_bad_rows:
                     raise UserError(f"{message}\nFix the row, or pass --on-bad-row skip.") from None
                 tally["skipped/bad row"] += 1
@@ -128,7 +131,9 @@ class Encoder:
             drafts, real = self._example(example), example.real if isinstance(example, Ids) else None
             unused |= left
         self._check_text_is_kept(drafts, tally)
-        if self.fields and drafts:
+        if self.shape == "labelled" and self.fields and drafts:
+            drafts = list(self._labelled(drafts, used, real, tally))
+        elif self.fields and drafts:
             drafts = list(_with_values(drafts, read_fields(used, self.fields, real)))
         if isinstance(body, TextPart) and body.start:  # A later part of a file is no new row.
             return drafts
@@ -145,6 +150,25 @@ class Encoder:
         noted = [draft.content for draft in drafts if not isinstance(draft.content, TextPart)]
         tally.update({f"note/{note}" for content in noted for note in content.notes})
         return drafts
+
+    def _labelled(
+        self,
+        drafts: list[_Draft],
+        used: dict[str, Any],
+        real: np.ndarray | None,
+        tally: collections.Counter[str],
+    ) -> Iterator[_Draft]:
+        """A pair gives a good example and a bad one."""
+        if drafts[0].flags & DOCUMENT:
+            raise BadRow("it has no prompt and answer, and a label is for an answer")
+        parts: list[tuple[bool | None, list[_Draft]]]
+        if drafts[0].flags & CHOSEN:
+            parts = [(True, [drafts[0]._replace(flags=0)]), (False, drafts[1:])]
+        else:
+            parts = [(None if is_blank(label := used.get("label")) else is_good(label), drafts)]
+        for label, part in parts:
+            yield from _with_values(part, read_fields(used | {"label": label}, self.fields, real))
+            tally["label/good" if label else "label/bad"] += 1
 
     def _check_text_is_kept(self, drafts: list[_Draft], tally: collections.Counter[str]) -> None:
         texts = (draft.content.text for draft in drafts if not isinstance(draft.content, Ids))
@@ -173,6 +197,7 @@ class Encoder:
         if isinstance(example, Pair):
             return [_Draft(self._render(example.chosen), CHOSEN), _Draft(self._render(example.rejected), 0)]
         if isinstance(example, Chat):
+            example = _last_answer(example) if self.shape == "labelled" else example
             return [_Draft(self._render(example), DOCUMENT if everything else 0)]
         wrong = example.ids[(example.ids < 0) | (example.ids >= self.tokenizer.size)]
         if len(wrong):
@@ -224,6 +249,13 @@ class Encoder:
                 tokens |= TARGET
             tokens[:1] &= ~TARGET  # Nothing comes before the first token to predict it.
             yield tokens
+
+
+def _last_answer(chat: Chat) -> Chat:
+    """A label is for what answers the user's last turn, so earlier answers are context."""
+    turns = chat.messages[: max(chat.trained, default=0)]
+    asked = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=-1)
+    return chat._replace(trained=[at for at in chat.trained if at > asked])
 
 
 def _with_values(drafts: list[_Draft], values: list[np.ndarray]) -> Iterator[_Draft]:

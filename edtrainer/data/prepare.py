@@ -4,13 +4,15 @@ import dataclasses
 import datetime
 import itertools
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from edtrainer.config.data import DataOptions, Source, TrainDataOptions
-from edtrainer.config.rows import DEFAULT_OBJECTIVES, RowShape, RowSpec
+from edtrainer.config.rows import DEFAULT_OBJECTIVES, LABELLED, RowShape, RowSpec
 from edtrainer.data import order
 from edtrainer.data.account import Account, counted, group, remarks
 from edtrainer.data.encode import Encoder
+from edtrainer.data.labels import HasLabels
 from edtrainer.data.plan import Plan, RowRules, plan_store
 from edtrainer.data.prepared import Factory, Prepared, Stored, Streamed
 from edtrainer.data.reading import READING
@@ -26,6 +28,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.user_code import split_reference
 
 __all__ = ["Prepared", "prepare_evaluation", "prepare_training", "tokenizer_for"]
+T = TypeVar("T")
 _STREAM_VERSION = 1  # Older runs cannot resume once it is raised. For a new way to read rows, see reading.py.
 _STREAM_QUOTA = 2**20  # A stream's weights are rounded to this many parts.
 
@@ -89,12 +92,13 @@ def _each_row_once(corpora: list[Corpus]) -> list[Corpus]:
 
 
 def _check_same_kind(training: Prepared, evaluation: Prepared) -> None:
-    if (training.shape == "pairs") != (evaluation.shape == "pairs"):
-        holder, other = ("data", "eval_data")[:: 1 if training.shape == "pairs" else -1]
-        raise UserError(
-            f"{holder} holds preference pairs and {other} does not, so one loss cannot measure both.\n"
-            "Give eval_data of the same kind as data, or use --eval-fraction."
-        )
+    for shape, rows in {"pairs": "preference pairs", "labelled": "answers that are labelled bad"}.items():
+        if (training.shape == shape) != (evaluation.shape == shape):
+            holder, other = ("data", "eval_data")[:: 1 if training.shape == shape else -1]
+            raise UserError(
+                f"{holder} holds {rows} and {other} does not, so one loss cannot measure both.\n"
+                "Give eval_data of the same kind as data, or use --eval-fraction."
+            )
 
 
 def _check_only_pairs(tallies: list[Any], corpora: list[Corpus]) -> None:
@@ -125,19 +129,34 @@ class Preparer:
         self, options: DataOptions, tokenizer: Tokenizer, seq_len: int, rows: RowSpec, reading: int = READING
     ) -> None:
         self.options, self.spec, self.reading = options, rows, reading
-        self.tokenizer = tokenizer
+        self.tokenizer, self._found_columns = tokenizer, dict[str, str]()
         self.rules = RowRules(seq_len, options.packing, options.on_long)
         reads_clock = any("strftime_now" in source for source in tokenizer.templates.values())
         self.date = options.template_date or datetime.date.today()
         self.printed_date = str(self.date) if reads_clock else None
         self.prints_today = reads_clock and options.template_date is None
 
+    def _settling_labels(self, read: Callable[[], T]) -> T:
+        """Read rows. If `auto` meets one that is labelled bad, read them all again with their labels."""
+        try:
+            return read()
+        except HasLabels as found:
+            if self.options.objective != "auto":  # It takes any rows, but no labels.
+                raise
+            self.spec, self._found_columns = LABELLED, {"label": found.column}
+            return read()
+
+    def stores(self, corpora: list[Corpus]) -> list[Store]:
+        return self._settling_labels(lambda: [self.store(corpus) for corpus in corpora])
+
     def with_columns(self, corpus: Corpus) -> Corpus:
         """Check the corpus's columns and add one for each field, so that every format's reader keeps it."""
         names = [field.name for field in self.spec.fields]
         check_columns(corpus.columns, names)
         ignored = {IGNORED + fold(name): fold(name) for name in self.options.ignore_fields or ()}
-        return corpus._replace(columns={name: name for name in names} | corpus.columns | ignored)
+        return corpus._replace(
+            columns={name: name for name in names} | self._found_columns | corpus.columns | ignored
+        )
 
     def encoder(self, corpus: Corpus) -> Encoder:
         skips = self.options.on_bad_row == "skip"
@@ -159,7 +178,7 @@ class Preparer:
 
     def _checked_shape(self, tallies: list[Any], corpora: list[Corpus]) -> RowShape:
         """Text may be mixed into `sft` data, but cannot be all of it. Pairs mix with nothing else."""
-        if self.spec.shape == "pairs":
+        if self.spec.shape in ("pairs", "labelled"):
             return self.spec.shape
         found = {name for tally in tallies for name in group(tally, "objective")}
         if "pairs" in found:
@@ -183,7 +202,8 @@ class Preparer:
     def stored(
         self, corpora: list[Corpus], held_out: float = 0.0, stores: list[Store] | None = None
     ) -> tuple[Prepared, Prepared | None]:
-        stores = stores or [self.store(corpus) for corpus in corpora]
+        stores = stores or self.stores(corpora)
+        corpora = [self.with_columns(corpus) for corpus in corpora]
         shape = self._checked_shape([store.tally for store in stores], corpora)
         training, evaluation = [], []
         for corpus, store in zip(corpora, stores, strict=True):
@@ -248,6 +268,9 @@ class Preparer:
 
     def streamed(self, corpora: list[Corpus], lanes: int) -> Prepared:
         """Prepare a stream. Only each source's first rows are read, to tell their shape and fail early."""
+        return self._settling_labels(lambda: self._streamed(corpora, lanes))
+
+    def _streamed(self, corpora: list[Corpus], lanes: int) -> Prepared:
         corpora = [self.with_columns(corpus) for corpus in corpora]
         notes, tallies = [], []
         for corpus in corpora:

@@ -160,7 +160,9 @@ def _without(value: Any, field: str, ignored: set[str]) -> Any:
 def _narrow(found: list[tuple[Shape, dict[str, str]]], row: Fields, wanted: RowShape) -> list[Any]:
     by_shape = dict(found)
     # Beside a pair, `messages` is its prompt or a copy of the chosen side.
-    if PAIR in by_shape and (wanted == "pairs" or (wanted == "auto" and by_shape.keys() == {PAIR, MESSAGES})):
+    if PAIR in by_shape and (
+        wanted in ("pairs", "labelled") or (wanted == "auto" and by_shape.keys() == {PAIR, MESSAGES})
+    ):
         return [(PAIR, by_shape[PAIR])]
     if IDS in by_shape:  # Tokenising with `datasets.map` leaves the text beside the ids.
         return [(IDS, by_shape[IDS])]

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from edtrainer.engine.gradients import Backward, accumulate, make_backward
 from edtrainer.engine.state import TrainState, shardings
-from edtrainer.engine.terms import CarryingLossFn, LossFn, Outcome, PyTree
+from edtrainer.engine.terms import CarryingLossFn, LossFn, Outcome, PyTree, Survey
 from edtrainer.sharding.rules import replicated
 
 
@@ -30,12 +30,13 @@ def make_train_step(
     abstract: TrainState,
     micro_batches: int = 1,
     replica_dtype: str | None = None,
+    survey: Survey | None = None,
 ) -> jax.stages.Wrapped:
     """Return the jitted step: (state, frozen, batch) -> (state, report). The state is donated."""
     backward = make_backward(loss_fn, mesh, abstract, micro_batches, replica_dtype)
 
     def train_step(state: TrainState, frozen: PyTree, batch: PyTree) -> tuple[TrainState, StepReport]:
-        result = backward(state, frozen, batch)
+        result = backward(state, survey(state.params, frozen, batch) if survey else frozen, batch)
         grad_norm, finite = check_finite(result)
         state = lax.cond(finite, partial(apply_gradients, optimizer, result), lambda same: same, state)
         state = state._replace(step=state.step + 1)
@@ -61,10 +62,14 @@ def apply_gradients(
     return state._replace(params=params, optimizer=moments, carried=result.carried)
 
 
-def make_eval_step(loss_fn: LossFn, mesh: Mesh, micro_batches: int = 1) -> jax.stages.Wrapped:
+def make_eval_step(
+    loss_fn: LossFn, mesh: Mesh, micro_batches: int = 1, survey: Survey | None = None
+) -> jax.stages.Wrapped:
     """Return the jitted evaluation step: (params, frozen, batch) -> the batch's outcome."""
 
     def eval_step(params: PyTree, frozen: PyTree, batch: PyTree) -> Outcome:
+        frozen = survey(params, frozen, batch) if survey else frozen
+
         def outcome_of(carried: None, micro_batch: PyTree, index: jax.Array) -> tuple[Outcome, None]:
             return loss_fn(params, frozen, micro_batch, jax.random.key(0)), None
 

@@ -32,6 +32,10 @@ class Outcome(NamedTuple):
 # (trained parameters, frozen parameters, batch, random key) -> outcome
 LossFn = Callable[[PyTree, PyTree, PyTree, jax.Array], Outcome]
 
+# A pass over the whole batch before the loss, which adds what it finds to the frozen parameters.
+# (trained parameters, frozen parameters, batch) -> frozen parameters
+Survey = Callable[[PyTree, PyTree, PyTree], PyTree]
+
 # For a state that carries something from step to step, such as batch statistics. With gradient
 # accumulation, each micro-batch gets what the one before it left.
 # (trained parameters, frozen parameters, batch, random key, carried) -> (outcome, carried, any output)

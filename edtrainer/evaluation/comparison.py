@@ -22,6 +22,7 @@ from edtrainer.kernels.cross_entropy import chunk_tokens
 from edtrainer.loader.client import Loader
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params
+from edtrainer.objectives.interface import abstract_batch
 from edtrainer.objectives.policy import Batch, by_example
 from edtrainer.planning.placement import Placement
 from edtrainer.runs.batches import HostBatches
@@ -94,12 +95,13 @@ class Comparer:
         decoders = base.decoder, model.decoder
 
         def step(base_params: Params, params: Params, batch: Batch) -> tuple[Array, Batch]:
-            # Of a preference pair, the chosen answer is the text that should become likelier.
+            # Only a chosen or a good answer is text that should become likelier.
             counts = batch["segments"] % 2 == 1 if data.shape == "pairs" else True
+            counts = batch["label"] > 0 if data.shape == "labelled" else counts
             batch = batch | {"weights": batch["weights"] * counts}
             return _example_sums(decoders, (base_params, params), batch), batch
 
-        batch = self._placement.work.objective.abstract_batch(self._batch_size, data.seq_len, mesh)
+        batch = abstract_batch(data.fields, self._batch_size, data.seq_len, mesh)
         jitted = jax.jit(step, out_shardings=replicated(mesh))
         self._step = compile_step(jitted, mesh, model.decoder.dtype, base.params, model.params, batch)
         model.hosts.gather()

@@ -30,7 +30,10 @@ class Evaluator:
         self._sources = by_source(data)
         self.batches = sum(-(-account.rows // placement.batch_size) for account in data.accounts)
         decoder, mesh = placement.decoder, placement.decoder.mesh
-        step = make_eval_step(objective.loss_fn(decoder, training=False), mesh, placement.micro_batches)
+        survey = objective.survey_fn(decoder, placement.micro_batches)
+        step = make_eval_step(
+            objective.loss_fn(decoder, training=False), mesh, placement.micro_batches, survey
+        )
         batch = objective.abstract_batch(placement.batch_size, placement.seq_len, mesh)
         self._step = compile_step(step, mesh, decoder.dtype, abstract(decoder.trained, mesh), frozen, batch)
         # A host that takes longer to compile has not stalled.

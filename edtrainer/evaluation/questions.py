@@ -12,6 +12,7 @@ from edtrainer.data.conversations import Chat, Pair
 from edtrainer.data.encode import Encoder
 from edtrainer.data.fields import without_fields
 from edtrainer.data.folders import TABLE_SUFFIXES
+from edtrainer.data.labels import is_good
 from edtrainer.data.prepared import Prepared, Stored
 from edtrainer.data.records import BadRow, Record, Skipped, TextPart
 from edtrainer.data.shapes import read_row
@@ -40,12 +41,13 @@ def held_out_questions(
 ) -> Iterator[Question]:
     """Yield those of one source, in the order of its files."""
     [corpus], [account] = data.corpora, data.accounts
+    shape = data.shape if data.shape == "labelled" else rows.shape
     if account.source == corpus.name:
-        yield from _read_questions(corpus, rows.shape)
+        yield from _read_questions(corpus, shape)
         return
     # Only a fraction of these files is held out, and the plan knows those rows by their tokens alone.
-    held, encoder = _stored_examples(data), Encoder(tokenizer, rows.shape, corpus.columns, True, date)
-    for question in _read_questions(corpus, rows.shape):
+    held, encoder = _stored_examples(data), Encoder(tokenizer, shape, corpus.columns, True, date)
+    for question in _read_questions(corpus, shape):
         tokens, examples, *_ = encoder([question.record])
         if len(examples) and held[key := tokens[: min(examples[0, 0], data.seq_len)].tobytes()]:
             held[key] -= 1
@@ -73,6 +75,8 @@ def _read_questions(corpus: Corpus, shape: RowShape) -> Iterator[Question]:
             with suppress(BadRow):
                 row = parse_json(record.body) if isinstance(record.body, str) else record.body
                 _, example, used, _ = read_row(row, corpus.columns, shape)
+                if shape == "labelled" and isinstance(example, Chat) and not is_good(used.get("label")):
+                    continue  # Its answer is no reference.
                 chat = example.chosen if isinstance(example, Pair) else example
                 if isinstance(chat, Chat) and chat.trained and chat.trained[-1]:
                     yield _question(record, chat, used, row if isinstance(row, dict) else {"messages": row})

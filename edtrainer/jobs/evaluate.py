@@ -102,7 +102,11 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
         say("\n".join([*(data.describe() if data else []), *measures.describe(), *placement.describe()]))
 
         # First, so that the reference's weights are gone before the model's are read.
-        table = _reference_table(reference, data, loader, hosts) if reference and data else {}
+        table = (
+            _reference_table(reference, objective, data, loader, hosts)
+            if reference and objective and data
+            else {}
+        )
         if teacher and objective:
             objective.teacher, table = teacher.model, table | teacher.read(placement.decoder.mesh)
         subject = Subject.of(placement.decoder, model.read(), hosts)
@@ -141,9 +145,11 @@ def _open_base(settings: EvaluateOptions, opened: OpenedModel, hosts: Hosts) -> 
     return base
 
 
-def _reference_table(reference: _Placed, data: Prepared, loader: Loader, hosts: Hosts) -> Params:
+def _reference_table(
+    reference: _Placed, objective: Objective, data: Prepared, loader: Loader, hosts: Hosts
+) -> Params:
     say("scoring the answers with the reference policy")
-    table = ReferencePass(None, None, reference.placement, hosts, reference.read)
+    table = ReferencePass(None, None, reference.placement, objective, hosts, reference.read)
     for part in by_source(data).values():
         with reference.placement.batches(loader, part, seed=0, shuffle=False, epochs=1).feed() as feed:
             for batch, _ in feed:

@@ -83,7 +83,7 @@ def prepare_with(options: PrepareDataOptions) -> "DataResult | StepBatch":
     tokenizer = add_tokens(tokenizer_for(options, options.model), options.add_tokens)
     seq_len = options.seq_len or _default_seq_len(options.model)
     preparer = Preparer(options, tokenizer, seq_len, rows)
-    stores = [preparer.store(corpus) for corpus in corpora]
+    stores = preparer.stores(corpora)
     prepared, _ = preparer.stored(corpora, stores=stores)
     if prepared.shape != "lm" and (warning := split_markers_warning(tokenizer, bool(options.chat_template))):
         warn(warning)

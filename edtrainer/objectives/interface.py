@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from edtrainer.config.rows import BATCH_DTYPES, Field, RowShape
-from edtrainer.engine.terms import LossFn, Outcome, WeightedSum
+from edtrainer.engine.gradients import accumulate
+from edtrainer.engine.terms import LossFn, Outcome, Survey, WeightedSum
 from edtrainer.io.errors import UserError
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params
-from edtrainer.objectives.policy import Batch, Policy
+from edtrainer.objectives.policy import SURVEYED, Batch, Policy
 from edtrainer.objectives.teacher import Teacher
 from edtrainer.sharding.rules import by_batch
 
@@ -50,6 +52,35 @@ class Objective(ABC):
     def loss(self, model: Policy, batch: Batch) -> Outcome:
         """Return the loss terms of one micro-batch. No row's terms may depend on another row."""
 
+    def survey_batch(self, batch: Batch) -> Batch:
+        """Return the rows that `survey` goes over, given the whole batch. They have its shape."""
+        return batch
+
+    def survey(self, model: Policy, batch: Batch) -> Mapping[str, WeightedSum]:
+        """Write this if the loss needs means over the whole batch, which `Policy.surveyed` then gives.
+
+        It sees each micro-batch before the loss sees any, and no gradient flows through it.
+        """
+        return {}
+
+    @property
+    def surveys(self) -> bool:
+        return type(self).survey is not Objective.survey
+
+    def survey_fn(self, decoder: Decoder, micro_batches: int) -> Survey | None:
+        def with_means(params: Params, frozen: Params, batch: Batch) -> Params:
+            def sums_of(carried: None, micro_batch: Batch, index: jax.Array) -> tuple:
+                model = Policy(decoder, frozen | params, micro_batch, self.teacher)
+                return self.survey(model, micro_batch), None
+
+            sums, _ = accumulate(sums_of, self.survey_batch(batch), micro_batches, decoder.mesh)
+            return frozen | {
+                SURVEYED + name: total / jnp.where(weight == 0, 1, weight)
+                for name, (total, weight) in sums.items()
+            }
+
+        return with_means if self.surveys else None
+
     def loss_fn(self, decoder: Decoder, training: bool = True) -> LossFn:
         def with_model_terms(params: Params, frozen: Params, batch: Batch, key: jax.Array) -> Outcome:
             model = Policy(decoder, frozen | params, batch, self.teacher)
@@ -64,10 +95,16 @@ class Objective(ABC):
         return with_model_terms
 
     def abstract_batch(self, batch_size: int, seq_len: int, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
-        return {
-            name: jax.ShapeDtypeStruct((batch_size, seq_len), dtype, sharding=by_batch(mesh))
-            for name, dtype in (BATCH_DTYPES | {field.name: field.dtype for field in self.fields}).items()
-        }
+        return abstract_batch(self.fields, batch_size, seq_len, mesh)
+
+
+def abstract_batch(
+    fields: tuple[Field, ...], batch_size: int, seq_len: int, mesh: Mesh
+) -> dict[str, jax.ShapeDtypeStruct]:
+    return {
+        name: jax.ShapeDtypeStruct((batch_size, seq_len), dtype, sharding=by_batch(mesh))
+        for name, dtype in (BATCH_DTYPES | {field.name: field.dtype for field in fields}).items()
+    }
 
 
 def _check_outcome(outcome: Any, shared: Outcome, place: str) -> None:

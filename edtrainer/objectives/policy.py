@@ -20,6 +20,8 @@ from edtrainer.objectives.teacher import Teacher
 from edtrainer.sharding.mesh import platform_of
 
 T = TypeVar("T")
+# The means that an objective's survey found lie among the frozen arrays, under this prefix.
+SURVEYED = "surveyed/"
 Batch = dict[str, jax.Array]
 PerToken = Float[Array, "batch seq"]
 # In the order that each row holds them. A row has a place for as many as it has tokens, and most stay 0.
@@ -95,6 +97,12 @@ class Policy:
             raise UserError("objective: its loss calls scores. Set needs_score_head = True in its class.")
         tokens, segments = self.batch["tokens"], self.batch["segments"]
         return self.by_example(self.decoder.scores(self.params, self.hidden, tokens, segments))
+
+    def surveyed(self, name: str) -> Float[Array, ""]:
+        """The mean over the whole batch of a term of the objective's `survey`; 0 if it has no weight."""
+        if SURVEYED + name not in self.params:
+            raise UserError(f"objective: its loss asks for `{name}`, which its survey does not return.")
+        return self.params[SURVEYED + name]
 
     def field(self, name: str) -> PerExample:
         """Each example's value of a field that is not per token."""

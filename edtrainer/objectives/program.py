@@ -52,7 +52,13 @@ def train_program(
     for name, array in as_arrays({}).items() if objective.needs_reference else ():
         frozen[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=replicated(mesh))
     step = make_train_step(
-        objective.loss_fn(decoder), optimizer, mesh, state, micro_batches, replica_dtype=decoder.dtype
+        objective.loss_fn(decoder),
+        optimizer,
+        mesh,
+        state,
+        micro_batches,
+        decoder.dtype,
+        objective.survey_fn(decoder, micro_batches),
     )
     return TrainProgram(
         decoder, step, optimizer, state, frozen, objective.abstract_batch(batch_size, seq_len, mesh)

@@ -20,6 +20,7 @@ OBJECTIVES = {
     "sft": "language_model:Supervised",
     "dpo": "dpo:DPO",
     "orpo": "orpo:ORPO",
+    "kto": "kto:KTO",
     "distill": "distill:Distillation",
     "reward": "reward:Reward",
 }

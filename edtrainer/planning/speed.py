@@ -121,7 +121,7 @@ def _token_flops(work: Workload, remat: str) -> float:
         rebuilt = {name for kind in work.kinds for name in kind.mixer.rebuilt(config)}
         again = 2 * work.multiplied(layers, rebuilt if remat == "none" else rebuilt | widening)
     logits = 2 * config.head_outputs * config.width if work.objective.recomputes_logits else 0
-    return model_flops(work) + again + logits
+    return model_flops(work) + again + logits + work.objective.surveys * _forward_flops(work)
 
 
 @lru_cache(maxsize=2)

@@ -101,6 +101,8 @@ class LanguageProblem(EngineProblem):
         placement = _place(options, weights, seq_len)
         data, held_out = prepare_training(options, tokenizer, seq_len, row_spec(options.objective))
         assert held_out
+        if data.shape == "labelled":
+            raise UserError("data: the search takes no answers that are labelled bad. Leave those rows out.")
         if data.shape == "pairs":
             raise UserError(
                 "data: the search takes no preference pairs. To search on the chosen answers alone, pass "

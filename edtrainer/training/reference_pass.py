@@ -16,18 +16,21 @@ import safetensors.numpy
 from jax import lax
 from safetensors import SafetensorError
 
+from edtrainer.config.rows import BATCH_DTYPES
 from edtrainer.engine.compiler import compile_step
+from edtrainer.evaluation.sources import by_source
 from edtrainer.io.errors import RunFailed, UserError
 from edtrainer.io.files import write_bytes
 from edtrainer.io.terminal import say, warn
 from edtrainer.loader.client import Loader
 from edtrainer.models.weights import Params
+from edtrainer.objectives.interface import Objective, abstract_batch
 from edtrainer.objectives.policy import Batch, Policy, by_example, example_keys
 from edtrainer.objectives.reference_table import as_arrays
 from edtrainer.planning.placement import Placement
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.sharding.mesh import batch_shards
-from edtrainer.sharding.rules import constrain, replicated
+from edtrainer.sharding.rules import by_batch, constrain, replicated
 from edtrainer.tracking.progress import ProgressDisplay
 from edtrainer.training.setup import Setup
 from edtrainer.training.starting_point import SavedStart
@@ -40,7 +43,7 @@ def reference_table(setup: Setup, start: SavedStart, loader: Loader, load: Calla
     """Score every batch that the run trains or evaluates on. `load` gives the starting policy's arrays."""
     record, hosts = setup.record, start.hosts
     identity = [start.checksums(), record.model_settings, setup.options.dtype]
-    reference = ReferencePass(start.run.reference, identity, setup.placement, hosts, load)
+    reference = ReferencePass(start.run.reference, identity, setup.placement, setup.objective, hosts, load)
     wanted = _hash([record.options, record.steps, record.data_fingerprint, record.eval_fingerprint])
     if reference.covered != wanted:
         if hosts.is_leader:
@@ -63,8 +66,8 @@ def _batches(setup: Setup, loader: Loader) -> Generator[Batch, None, None]:
     order = {"seed": options.seed, "shuffle": options.shuffle, "cursor": setup.record.data_start}
     with placement.batches(loader, setup.data, **order).feed() as feed:
         yield from (batch for batch, _ in islice(feed, setup.record.steps - setup.record.start_step))
-    if setup.eval_data:
-        with placement.batches(loader, setup.eval_data, seed=0, shuffle=False, epochs=1).feed() as feed:
+    for source in by_source(setup.eval_data).values() if setup.eval_data else ():
+        with placement.batches(loader, source, seed=0, shuffle=False, epochs=1).feed() as feed:
             yield from (batch for batch, _ in feed)
 
 
@@ -75,7 +78,13 @@ class ReferencePass:
     """
 
     def __init__(
-        self, path: Path | None, identity: Any, placement: Placement, hosts: Hosts, load: Callable[[], Params]
+        self,
+        path: Path | None,
+        identity: Any,
+        placement: Placement,
+        objective: Objective,
+        hosts: Hosts,
+        load: Callable[[], Params],
     ) -> None:
         self._path, self._placement, self._hosts, self._load = path, placement, hosts, load
         self._identity = _hash(identity)
@@ -84,6 +93,8 @@ class ReferencePass:
             lambda batch: (*example_keys(batch), by_example(batch["weights"], batch["segments"]) > 0),
             out_shardings=self._everywhere,
         )
+        self._objective = objective
+        self._survey_batch = jax.jit(objective.survey_batch, out_shardings=by_batch(placement.decoder.mesh))
         self._saved_at = time.monotonic()
         with hosts.together():
             # `covered` is the hash of the batches that the last finished pass went over.
@@ -91,6 +102,10 @@ class ReferencePass:
         hosts.require_same({"what the reference table holds": [len(self._known), self.covered.hex()]})
 
     def add(self, batch: Batch) -> None:
+        for rows in (batch, self._survey_batch(batch)) if self._objective.surveys else (batch,):
+            self._add({name: rows[name] for name in BATCH_DTYPES})
+
+    def _add(self, batch: Batch) -> None:
         high, low, real = jax.device_get(self._keys_of(batch))
         keys = (high.astype(np.uint64) << np.uint64(32) | low)[real].tolist()
         if all(key in self._known for key in keys):
@@ -129,7 +144,7 @@ class ReferencePass:
             scores = lax.map(partial(score_one, params), stacked)
             return regrouped(scores, count, shards).reshape(placement.batch_size, -1)
 
-        batch = placement.work.objective.abstract_batch(placement.batch_size, placement.seq_len, mesh)
+        batch = abstract_batch((), placement.batch_size, placement.seq_len, mesh)
         step = compile_step(
             jax.jit(score, out_shardings=self._everywhere), mesh, decoder.dtype, params, batch
         )

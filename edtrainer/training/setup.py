@@ -75,10 +75,12 @@ class Setup:
         optimizer, steps, rows = self.options.optimizer, self.record.steps, self.data.rows
         batches = steps - self.record.start_step + self.record.data_start["batch"]
         epochs = f" ({batches / -(-rows // self.placement.batch_size):.3g} epochs)" if rows else ""
+        chosen = [f"{name} {value}" for name, value in option_values(self.objective).items()]
         return [
             *self.data.describe(),
             *(f"eval {line}" for line in (self.eval_data.describe() if self.eval_data else [])),
             *self.placement.describe(),
+            *([f"objective: {self.objective.name}, {', '.join(chosen)}"] if chosen else []),
             f"steps: {steps:,}{epochs}, {optimizer.name} at lr {optimizer.lr:g}, "
             f"{optimizer.schedule} schedule",
             *(

@@ -68,7 +68,7 @@ def step_batch(name: str, step: int, given: Mapping[str, Any]) -> StepBatch:
         lanes = Lanes(recipe, size, range(size), options.seed if options.shuffle else None, None, cursor)
         examples = streamed_examples(lanes, step - 1 - (saved or record.start_step))
     else:
-        stores = [preparer.store(corpus) for corpus in corpora]
+        stores = preparer.stores(corpora)
         recipe = _checked(preparer.stored(corpora, options.eval_fraction or 0.0, stores)[0], record).recipe
         assert isinstance(recipe, Stored)
         counts = [[shard.rows for shard in shards] for shards in recipe.sources]

@@ -60,8 +60,8 @@ def test_a_flagged_turn_is_no_target(saved, flag):
 @pytest.mark.parametrize(
     ("row", "name", "cause"),
     [
-        (QA | {"label": False}, "label", "marks a bad example"),
-        ({"messages": turns("Q", "A"), "kto_tag": 0}, "kto_tag", "marks a bad example"),
+        ({"text": "T", "label": False}, "label", "marks a bad example"),
+        ({"messages": turns("Q", "A"), "is_correct": 0}, "is_correct", "kto --columns label=is_correct"),
         (QA | {"images": ["kite.png"]}, "images", "the model will not see"),
         ({"text": "T", "Audio": {"path": "a.wav"}}, "audio", "the model will not see"),
         (QA | {"video_url": "v.mp4"}, "video_url", "the model will not see"),

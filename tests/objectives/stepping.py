@@ -24,7 +24,13 @@ def take_step(objective, folder, batch, layout, frozen=lambda decoder: {}):
     decoder = Decoder(source.architecture.config, mesh)
     shapes = abstract_state(abstract(decoder.trained, mesh), _KEEP_GRADIENTS, mesh)
     step = make_train_step(
-        objective.loss_fn(decoder), _KEEP_GRADIENTS, mesh, shapes, micro_batches, "float32"
+        objective.loss_fn(decoder),
+        _KEEP_GRADIENTS,
+        mesh,
+        shapes,
+        micro_batches,
+        "float32",
+        objective.survey_fn(decoder, micro_batches),
     )
     state = initial_state(source.weights().params(mesh), _KEEP_GRADIENTS, 0, shapes)
     state, report = jax.device_get(step(state, frozen(decoder), jax.device_put(batch, by_batch(mesh))))

@@ -61,7 +61,7 @@ def scores_of(folder, batch):
 def test_what_needs_text_refuses_a_reward_model(tmp_path):
     model, data = write_reward_model(tmp_path / "model"), write_rows(tmp_path / "pairs.jsonl", PAIRS)
     with pytest.raises(UserError, match="is a reward model, which gives only scores"):
-        edtrainer.load_model(model=model)
+        edtrainer.load_model(model)
     given = {"model": model, "data": data, "tokenizer": "bytes"}
     with pytest.raises(UserError, match="is a reward model.* Pass --objective reward"):
         edtrainer.train(**given, out=tmp_path / "run")

@@ -1,4 +1,4 @@
-"""Any family with a score head in place of its own: transformers' `ForSequenceClassification`, with one label."""
+"""Any family with a score head for its own: transformers' `ForSequenceClassification`, with one label."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,21 +12,24 @@ from edtrainer.models.settings import Settings
 _SUFFIX = "ForSequenceClassification"
 # The model types for which transformers has such a class, and how its name begins.
 CLASS_STEMS = {
-    **{"deepseek_v3": "DeepseekV3", "gemma2": "Gemma2", "gemma3": "Gemma3", "gemma3_text": "Gemma3Text"},
-    **{
-        "gpt2": "GPT2",
-        "gpt_oss": "GptOss",
-        "llama": "Llama",
-        "ministral3": "Ministral3",
-        "mistral": "Mistral",
-    },
-    **{"mixtral": "Mixtral", "olmo3": "Olmo3", "phi3": "Phi3", "qwen2": "Qwen2", "qwen3": "Qwen3"},
-    **{
-        "qwen3_5": "Qwen3_5",
-        "qwen3_5_text": "Qwen3_5Text",
-        "qwen3_moe": "Qwen3Moe",
-        "qwen3_next": "Qwen3Next",
-    },
+    "deepseek_v3": "DeepseekV3",
+    "gemma2": "Gemma2",
+    "gemma3": "Gemma3",
+    "gemma3_text": "Gemma3Text",
+    "gpt2": "GPT2",
+    "gpt_oss": "GptOss",
+    "llama": "Llama",
+    "ministral3": "Ministral3",
+    "mistral": "Mistral",
+    "mixtral": "Mixtral",
+    "olmo3": "Olmo3",
+    "phi3": "Phi3",
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+    "qwen3_5": "Qwen3_5",
+    "qwen3_5_text": "Qwen3_5Text",
+    "qwen3_moe": "Qwen3Moe",
+    "qwen3_next": "Qwen3Next",
     "smollm3": "SmolLM3",
 }
 
