@@ -6,6 +6,7 @@ import inspect
 import math
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,9 @@ class ScoreFunction:
         try:
             # A copy, so that a function that edits its arguments changes nothing for the next.
             result = self.function(**copy.deepcopy(self._taken(columns)))
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            if inspect.iscoroutine(result):
+                with ThreadPoolExecutor(1) as thread:  # In a notebook, this thread already runs a loop.
+                    result = thread.submit(asyncio.run, result).result()
         except Interrupted:
             raise
         except Exception:

@@ -25,6 +25,8 @@ class Series:
     y: np.ndarray
     # Series without one are solid; the others are told apart by their dashes.
     label: str = ""
+    # Points to draw a ring around.
+    marked: Sequence[tuple[float, float]] = ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Curve:
     line: str
     band: str
     dots: list[str]
+    rings: list[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ def chart(title: str, x_label: str, series: Sequence[Series], scale: str = "zero
         )
         band = " ".join(lows + highs[::-1]) if lows != highs else ""
         dots = line if len(line) <= _MOST_DOTS else []
-        curves.append(Curve(one.run, labels.index(one.label), " ".join(line), band, dots))
+        rings = [(round(x_axis.place(x), 1), round(y_axis.place(y), 1)) for x, y in one.marked]
+        curves.append(Curve(one.run, labels.index(one.label), " ".join(line), band, dots, rings))
     return Chart(title, x_label, [*filter(None, labels)], x_axis.ticks(), y_axis.ticks(), curves)
 
 
@@ -107,7 +111,7 @@ class _Axis:
             low, high = math.floor(low / self._gap) * self._gap, math.ceil(high / self._gap) * self._gap
         self._low, self._high = low, high
 
-    def place(self, values: np.ndarray) -> np.ndarray:
+    def place(self, values: Any) -> Any:
         share = ((np.log10(values) if self._is_log else values) - self._low) / (self._high - self._low)
         return self._start + share * (self._end - self._start)
 

@@ -10,7 +10,8 @@ from rich.text import Text
 from edtrainer.io.terminal import printable
 from edtrainer.tracking import lines
 from edtrainer.tracking.history import History
-from edtrainer.tracking.summary import Summary, in_bins, summarise
+from edtrainer.tracking.report_tables import account_totals
+from edtrainer.tracking.summary import Summary, in_bins, newest, summarise
 from edtrainer.tracking.units import duration, size
 
 _STYLES = {"running": "green", "finished": "blue", "interrupted": "yellow", "failed": "red", "dead": "red"}
@@ -18,6 +19,7 @@ _LABEL_WIDTH = 10
 _CURVE_ROWS = range(3, 15)
 _MOST_DEVICES, _MOST_NOTES, _MOST_RESULTS = 8, 3, 4
 _BAR_WIDTH = 16
+_BATCH_METRICS = {"token_accuracy": "token accuracy", "accuracy": "accuracy", "margin": "reward margin"}
 # A Braille character is 2 by 4 dots. These are their bits, by row and column.
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 
@@ -105,14 +107,14 @@ def _curve(history: History, width: int, height: int, is_plain: bool) -> Iterato
 
 def _facts(history: History, summary: Summary) -> Iterator[tuple[str, str]]:
     yield "verdict", summary.verdict.headline
-    compared = [result for result in summary.results if result.change]
-    for result in compared[:_MOST_RESULTS]:
-        best = f", best {result.best:.4g} at step {result.best_step:,}" * (result.best != result.after)
-        yield "", f"{result.name} {result.before:.4g} -> {result.after:.4g}{best}"
+    yield from (("", result.describe()) for result in summary.results[:_MOST_RESULTS])
+    latest = {label: newest(history.column("train", name)) for name, label in _BATCH_METRICS.items()}
+    yield "batch", ", ".join(f"{label} {value:.3f}" for label, value in latest.items() if value is not None)
     yield "spike", summary.spikes[-1].describe() if summary.spikes else ""
     for by_step in list(history.answers.values())[:1]:
         sample = by_step[max(by_step)]
         yield "sample", f"{sample.prompt[:24]} -> {sample.text[:200]}"
+    yield "data", account_totals(history)
     total = sum(summary.seconds.values())
     parts = sorted(summary.seconds.items(), key=lambda part: -part[1])
     shares = [f"{name} {seconds / total:.0%}" for name, seconds in parts[:4] if seconds >= total / 200]

@@ -1,6 +1,7 @@
 """One HTML page about one run or several, with no script and nothing to fetch."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from edtrainer.tracking.charts import Chart, Series, chart
 from edtrainer.tracking.history import History
 from edtrainer.tracking.metrics_log import LOG_NAME
 from edtrainer.tracking.report_tables import ACCOUNT_HEADINGS, data_account, flat_options, samples_by_prompt
-from edtrainer.tracking.summary import in_bins, summarise
+from edtrainer.tracking.summary import Summary, in_bins, summarise
 from edtrainer.tracking.verdict import Result
 
 _MOST_RESULT_CHARTS = 18
@@ -49,7 +50,7 @@ def write_report(logs: Sequence[Path], page: Path) -> None:
         result_charts=[*filter(None, (_result_chart(name, results) for name in result_names))][
             :_MOST_RESULT_CHARTS
         ],
-        charts=[*filter(None, _charts(histories))],
+        charts=[*filter(None, _charts(histories, summaries))],
         frame=charts,
         samples=samples_by_prompt(histories),
         account_headings=ACCOUNT_HEADINGS,
@@ -70,7 +71,7 @@ def _result_chart(name: str, results: list[dict[str, Result]]) -> Chart | None:
     return chart(name, "step", series, "zero" if "scores/" in name else "tight")
 
 
-def _charts(histories: Sequence[History]) -> Iterator[Chart | None]:
+def _charts(histories: Sequence[History], summaries: Sequence[Summary]) -> Iterator[Chart | None]:
     def by_step(name: str) -> list[Series]:
         return [
             Series(run, history.column("train", "step"), history.column("train", name))
@@ -83,7 +84,11 @@ def _charts(histories: Sequence[History]) -> Iterator[Chart | None]:
             for run, history in enumerate(histories)
         ]
 
-    yield chart("Training loss", "step", by_step("loss"), "tight")
+    losses = [
+        replace(series, marked=[(spike.first, spike.peak) for spike in summary.spikes if spike.peak])
+        for series, summary in zip(by_step("loss"), summaries, strict=True)
+    ]
+    yield chart("Training loss", "step", losses, "tight")
     yield chart("Token accuracy", "step", by_step("token_accuracy"), "tight")
     yield chart("Preference accuracy", "step", by_step("accuracy"))
     yield chart("Reward margin", "step", by_step("margin"))

@@ -46,9 +46,9 @@ def data_account(history: History) -> tuple[list[list[str]], list[str]]:
     account, rows = _as(dict, history.description().get("data_account")), []
     remarks = [str(note) for note in _as(list, account.get("notes"))]
     for source in (_as(dict, each) for each in _as(list, account.get("sources"))):
-        name, dropped = str(source.get("source", "-")), _as(dict, source.get("dropped_tokens"))
+        name = str(source.get("source", "-"))
         counts = [number(source, field) for field in ("examples", "tokens_read", "targets", "context")]
-        counts += [sum(number(dropped, reason) or 0 for reason in dropped), number(source, "rows")]
+        counts += [_total(source.get("dropped_tokens")), number(source, "rows")]
         shapes, padding = ", ".join(_as(dict, source.get("shapes"))), figure(number(source, "padding"), ".1%")
         rows.append([name, shapes, *(figure(count, ",") for count in counts), padding])
         for field, what in (("skipped_rows", "rows skipped"), ("dropped_tokens", "tokens dropped")):
@@ -58,6 +58,17 @@ def data_account(history: History) -> tuple[list[list[str]], list[str]]:
             remarks.append(f"{name}: fields not used: {', '.join(map(str, unused))}")
         remarks += [f"{name}: {note}" for note in _as(list, source.get("notes"))]
     return rows, remarks
+
+
+def account_totals(history: History) -> str:
+    """The account of all sources, in one line."""
+    sources = _as(list, _as(dict, history.description().get("data_account")).get("sources"))
+    words = {"examples": "examples", "targets": "targets"}
+    words |= {"skipped_rows": "rows skipped", "dropped_tokens": "tokens dropped"}
+    totals = {
+        word: sum(_total(_as(dict, each).get(field)) for each in sources) for field, word in words.items()
+    }
+    return ", ".join(f"{count:,.0f} {word}" for word, count in totals.items() if count)
 
 
 def samples_by_prompt(histories: Sequence[History]) -> dict[str, list[Shown]]:
@@ -77,6 +88,12 @@ def samples_by_prompt(histories: Sequence[History]) -> dict[str, list[Shown]]:
             places = np.unique(np.linspace(0, len(runs[0]) - 1, _MOST_STEPS).round().astype(int))
             shown[prompt] = [runs[0][at] for at in places]
     return shown
+
+
+def _total(counts: Any) -> float:
+    """Of a count, or of counts by reason."""
+    by_reason = counts if isinstance(counts, dict) else {"": counts}
+    return sum(number(by_reason, reason) or 0 for reason in by_reason)
 
 
 def _as(kind: type, value: Any) -> Any:

@@ -44,7 +44,7 @@ class Summary:
 
 def summarise(history: History) -> Summary:
     launch = history.launches[-1] if history.launches else None
-    state, step = history.state(), int(_newest(history.column("train", "step")) or 0)
+    state, step = history.state(), int(newest(history.column("train", "step")) or 0)
     last_step = launch.last_step if launch else number(history.description(), "steps")
     # The first steps of a launch are slow, and an earlier launch may have had other devices.
     taken = step - (launch.step if launch else 0)
@@ -61,7 +61,7 @@ def summarise(history: History) -> Summary:
         message=launch.end.message if launch and launch.end else "",
         step=step,
         last_step=int(last_step) if last_step else None,
-        loss=_newest(history.column("train", "loss")),
+        loss=newest(history.column("train", "loss")),
         eval_loss=number(evaluated[-1], "loss") if evaluated else None,
         step_time_s=step_time_s,
         tokens_per_s=step_time_s and (float(np.nansum(recent["tokens"])) / seconds or None),
@@ -136,5 +136,5 @@ def in_bins(x: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
     return np.column_stack([*means, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)])
 
 
-def _newest(values: np.ndarray) -> float | None:
+def newest(values: np.ndarray) -> float | None:
     return float(values[-1]) if len(values) and np.isfinite(values[-1]) else None

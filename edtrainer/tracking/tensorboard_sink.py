@@ -1,4 +1,4 @@
-"""Scalars, samples and the verdict for TensorBoard.
+"""Scalars, samples, the verdict and the data account for TensorBoard.
 
 The few messages are encoded here, because the libraries that do it cannot write to a bucket without
 TensorFlow or append, or take a second to import. Field numbers are those of TensorFlow's event.proto.
@@ -15,6 +15,7 @@ from edtrainer.io.terminal import printable
 from edtrainer.tracking import appendable
 from edtrainer.tracking.history import History
 from edtrainer.tracking.metrics_log import Record, log_path
+from edtrainer.tracking.report_tables import ACCOUNT_HEADINGS, data_account
 from edtrainer.tracking.sinks import RunInfo, Sink, scalars
 from edtrainer.tracking.summary import summarise
 
@@ -28,6 +29,9 @@ class TensorBoardSink(Sink):
         self._folder, self._sampled_step = run.folder / "tensorboard", run.resumed_step
         self._events, self._log = bytearray(), log_path(run.folder)
         self._prompts: dict[str, int] = {}
+        # The step of an evaluation that has no verdict yet.
+        self._unjudged_step: int | None = None
+        self._has_account = False
         self._begin_file()
         # Makes TensorBoard forget what earlier launches wrote from this step on.
         self._append(
@@ -39,6 +43,8 @@ class TensorBoardSink(Sink):
             if record["step"] <= self._sampled_step:
                 return
             self._sampled_step = record["step"]
+        if record["kind"] == "eval":
+            self._unjudged_step = record["step"]
         if record["kind"] == "sample":
             number = self._prompts.setdefault(record["prompt"], len(self._prompts) + 1)
             self._add_text(f"samples/{number}", record["step"], record["prompt"], record["text"])
@@ -47,23 +53,44 @@ class TensorBoardSink(Sink):
             self._append(_event(record["time"], record["step"], _SUMMARY, summary))
 
     def flush(self) -> None:
-        self._file.append(bytes(self._events))
-        self._events.clear()
-        if not is_local(self._folder) and self._size >= appendable.PART_BYTES:
-            # TensorBoard knows nothing of parts, but reads a folder's files in order.
-            self._file.close()
-            self._begin_file()
-        self._file.flush()
+        try:
+            self._judge_evaluation()
+        finally:
+            self._write_events()
 
     def close(self) -> None:
         try:
-            summary = summarise(History(self._log))  # The log is closed before its sinks.
-            if (verdict := summary.verdict).headline:
-                spikes = (spike.describe() for spike in summary.spikes)
-                self._add_text("verdict", summary.step, verdict.headline, *verdict.reasons, *spikes)
+            self._history.update()  # The log is closed before its sinks.
+            self._add_summary()
         finally:
             self._file.append(bytes(self._events))
             self._file.close()
+
+    @functools.cached_property
+    def _history(self) -> History:
+        return History(self._log)
+
+    def _judge_evaluation(self) -> None:
+        if self._unjudged_step is not None:
+            self._history.update()
+            # In a bucket, the log may be some seconds behind.
+            if any(record.get("step") == self._unjudged_step for record in self._history.evaluations):
+                self._unjudged_step = None
+                self._add_summary()
+
+    def _add_summary(self) -> None:
+        """What the top of the report says, and its data account."""
+        summary, (rows, remarks) = summarise(self._history), data_account(self._history)
+        if (verdict := summary.verdict).headline:
+            results = "\n".join(result.describe() for result in summary.results)
+            spikes = ("\n".join([spike.describe(), *spike.commands]) for spike in summary.spikes)
+            self._add_text("verdict", summary.step, verdict.headline, *verdict.reasons, results, *spikes)
+        if rows and not self._has_account:
+            self._has_account = True
+            table = [ACCOUNT_HEADINGS, *rows]
+            widths = [max(map(len, column)) + 2 for column in zip(*table, strict=True)]
+            lines = ("".join(map(str.ljust, row, widths)) for row in table)
+            self._add_text("data", summary.step, "\n".join(lines), *remarks)
 
     def _add_text(self, tag: str, step: int, *paragraphs: str) -> None:
         # TensorBoard reads Markdown. Indented, a user's text stays text, and loads no image.
@@ -71,6 +98,15 @@ class TensorBoardSink(Sink):
         tensor = _STRING_TYPE + _field(2, b"") + _field(8, text.encode(errors="replace"))
         value = _field(1, tag.encode()) + _field(8, tensor) + _field(9, _field(1, _field(1, b"text")))
         self._append(_event(time.time(), step, _SUMMARY, _field(1, value)))
+
+    def _write_events(self) -> None:
+        self._file.append(bytes(self._events))
+        self._events.clear()
+        if not is_local(self._folder) and self._size >= appendable.PART_BYTES:
+            # TensorBoard knows nothing of parts, but reads a folder's files in order.
+            self._file.close()
+            self._begin_file()
+        self._file.flush()
 
     def _begin_file(self) -> None:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)

@@ -8,6 +8,7 @@ import numpy as np
 from edtrainer.tracking.history import History
 from edtrainer.tracking.metric_names import direction, is_result
 from edtrainer.tracking.metrics_log import Record, number
+from edtrainer.tracking.units import figure
 
 # A result with no standard error has changed once it has moved by this share.
 _TOLERANCE = 0.01
@@ -27,6 +28,8 @@ class Result:
     # `better`, `worse` or `no clear change`; empty with nothing to compare.
     change: str
     examples: int | None
+    # Half the width of the change's 95% confidence interval, where the result has a standard error.
+    margin: float | None
 
     @property
     def before(self) -> float | None:
@@ -39,6 +42,14 @@ class Result:
     @property
     def is_loss(self) -> bool:
         return _rank(self.name) == 0
+
+    def describe(self) -> str:
+        before, after = (figure(value, ".4g") for value in (self.before, self.after))
+        parts = [f"{self.name} {before} -> {after}" if len(self.values) > 1 else f"{self.name} {after}"]
+        parts += [self.change] * bool(self.change)
+        if self.best is not None and self.best != self.after:
+            parts.append(f"best {self.best:.4g} at step {self.best_step:,}")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -56,12 +67,11 @@ def results_of(history: History) -> list[Result]:
         return []
     newest = records[-1]
     names = [name for name, value in newest.items() if is_result(name, value)]
-    if by_source := any(name != "loss" and _rank(name) == 0 for name in names):
-        names = [name for name in names if "/" in name or name == "loss"]  # Each source has its own.
-    return [
-        _result(name, records)
-        for name in sorted(names, key=lambda name: 5 if name == "loss" and by_source else _rank(name))
-    ]
+    names.sort(key=_rank)
+    if any(name != "loss" and _rank(name) == 0 for name in names):
+        # Each source has its own. The loss over all of them stays, since it chooses the best step.
+        names = [name for name in names if "/" in name] + ["loss"] * ("loss" in names)
+    return [_result(name, records) for name in names]
 
 
 def judge(history: History, results: list[Result]) -> Verdict:
@@ -126,16 +136,16 @@ def _result(name: str, records: list[Record]) -> Result:
     values = [_finite(by_step[step], name) for step in steps]
     known = [(value, step) for value, step in zip(values, steps, strict=True) if value is not None]
     best = min(known, key=lambda pair: -sign * pair[0]) if known and _rank(name) < 4 else (None, None)
-    change, before, after = "", values[0], values[-1]
+    change, margin, before, after = "", None, values[0], values[-1]
     if len(values) > 1 and before is not None and after is not None and _rank(name) < 4:
         errors = [_finite(by_step[step], f"{name}_stderr") for step in (steps[0], steps[-1])]
-        margin = _TOLERANCE * abs(before)
-        if f"{name}_stderr" in newest:
-            margin = math.inf if None in errors else 1.96 * math.hypot(*filter(None, errors))
+        least = math.inf if f"{name}_stderr" in newest else _TOLERANCE * abs(before)
+        if None not in errors:
+            least = margin = 1.96 * math.hypot(*filter(None, errors))
         gain = sign * (after - before)
-        change = "better" if gain > margin else "worse" if gain < -margin else "no clear change"
+        change = "better" if gain > least else "worse" if gain < -least else "no clear change"
     examples = _finite(newest, f"{name}_examples")
-    return Result(name, steps, values, *best, change, None if examples is None else int(examples))
+    return Result(name, steps, values, *best, change, None if examples is None else int(examples), margin)
 
 
 def _finite(record: Record, name: str) -> float | None:

@@ -1,5 +1,6 @@
 """What score functions are given and may return. A stand-in gives the answers, so nothing compiles."""
 
+import asyncio
 import datetime
 import functools
 from types import SimpleNamespace
@@ -146,6 +147,11 @@ def test_a_function_may_return_what_trl_takes():
 
     [array, coroutine] = load_score_functions([functools.partial(returning, np.array([0.5, np.nan])), later])
     assert [each({"completions": ["a", "b"]}) for each in (array, coroutine)] == [[0.5, None], [1, None]]
+
+    async def in_a_notebook():
+        return coroutine({"completions": ["a", "b"]})
+
+    assert asyncio.run(in_a_notebook()) == [1, None]
 
 
 @pytest.mark.parametrize("value", [0.5, [1.0], "ab", ["1", "0"], [1, float("inf")], [[1], [2]], None])

@@ -140,6 +140,8 @@ print(json.dumps([
 
 @pytest.mark.reference
 def test_tensorboards_own_readers_see_each_step_once_after_a_resume(folder, tmp_path):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "run.json").write_text('{"data_account": {"sources": [{"source": "a.txt", "examples": 1234}]}}')
     run_twice(folder)
     (tmp_path / "copy").mkdir()
     for file in (folder / "tensorboard").iterdir():
@@ -147,6 +149,8 @@ def test_tensorboards_own_readers_see_each_step_once_after_a_resume(folder, tmp_
     *readers, texts = python(READ_EVENTS, tmp_path / "copy")
     assert texts["samples/1"] == [[0, "    Hi\n    \n    ![a](b)\n"]]
     assert texts["verdict"][-1][0] == 10 and "Better on held-out data." in texts["verdict"][-1][1]
+    assert "loss 5 -> 4, better" in texts["verdict"][-1][1]
+    assert texts["data"][-1][1].splitlines()[1].split()[:2] == ["a.txt", "1,234"]
     for scalars in readers:
         assert scalars["train/expert_load/1"] == [[step, 2.0] for step in range(5, 11)]
         steps, losses = zip(*scalars["train/loss"], strict=True)

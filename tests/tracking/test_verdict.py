@@ -7,7 +7,9 @@ import pytest
 
 from edtrainer.cli import monitor, report
 from edtrainer.tracking.history import History
+from edtrainer.tracking.sinks import RunInfo
 from edtrainer.tracking.summary import summarise
+from edtrainer.tracking.tensorboard_sink import TensorBoardSink
 from tests.tracking.runs import train_record, write_log
 from tests.tracking.test_readers import HOSTILE, Page, shown
 
@@ -96,6 +98,32 @@ def test_a_spike_comes_with_commands_that_start_before_it(tmp_path):
     assert "spikes at steps 25 to 26" in shown(run)
 
 
+def test_a_spike_is_ringed_on_the_curve(tmp_path):
+    report.main([str(log(tmp_path, [*FALLING[:24], 9, *FALLING[25:]]))])
+    tags = Page(tmp_path / "report.html").tags
+    [ring] = (dict(attributes) for tag, attributes in tags if tag == "circle")
+    curve = next(dict(attributes)["points"] for tag, attributes in tags if tag == "polyline")
+    assert curve.split()[24] == f"{ring['cx']},{ring['cy']}"
+
+
+def test_a_scores_change_comes_with_its_interval(tmp_path):
+    report.main([str(log(tmp_path, **scored(0.5, 0.6, error=0.05)))])
+    assert "+0.10\xa0±\xa00.14" in Page(tmp_path / "report.html").texts  # 1.96 x 0.05 x sqrt(2)
+
+
+def test_tensorboard_has_a_verdict_while_the_run_goes_on(tmp_path):
+    sink, line = TensorBoardSink(), {"kind": "eval", "step": 10, "loss": 2, "time": 0}
+    sink.open(RunInfo(log(tmp_path, loss=[3]), {}, 0))
+    [events] = (tmp_path / "tensorboard").iterdir()
+    sink.write(line)
+    sink.flush()
+    assert b"verdict" not in events.read_bytes()  # The log does not hold that line yet.
+    log(tmp_path, loss=[3, 2])
+    sink.flush()
+    assert b"Better on held-out data." in events.read_bytes()
+    sink.close()
+
+
 def test_a_fork_is_shown_with_its_parent_and_judged_from_the_untrained_model(tmp_path):
     parent = log(tmp_path / "parent", loss=[3, 2.5, 2.2, 1.0, 2.6])
     fork = log(tmp_path / "fork", FALLING[20:], first_step=21, loss=[2.2, 2.1, 2.0])
@@ -131,7 +159,10 @@ def test_the_readers_show_results_samples_and_the_data_account(tmp_path, capsys)
     screen = shown(run)
     assert len(screen.splitlines()) <= 24 and "\x1b" not in screen
     assert all(
-        each in screen for each in ("Overfitting from step 10.", "3 -> 2.5, best 2 at step 10", "<b>60")
+        each in screen for each in ("Overfitting from step 10.", "3 -> 2.5, better, best 2 at step 10")
+    )
+    assert all(
+        each in screen for each in ("<b>60", "reward margin 0.100", "1,234 examples, 11 tokens dropped")
     )
     capsys.readouterr()
     monitor.main([str(run), "--json"])
