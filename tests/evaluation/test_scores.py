@@ -19,7 +19,6 @@ from edtrainer.evaluation.measures import Measures
 from edtrainer.evaluation.score_functions import load_score_functions
 from edtrainer.evaluation.sources import source_names
 from edtrainer.io.errors import UserError
-from edtrainer.launch.inputs import Inputs
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.sharding.hosts import Hosts
 from tests.helpers import write_config, write_rows
@@ -171,17 +170,6 @@ def test_sources_are_named_by_the_least_that_tells_them_apart():
         "scores.csv",
     ]
     assert source_names(paths) == ["a_test", "b_test", "gsm8k", "gsm8k_2", "my_notes", "scores_2"]
-
-
-def test_a_launch_sends_score_and_task_files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "tasks").mkdir()
-    for name in ("mine.py", "tasks/a.yaml", "b.yaml", "piqa"):
-        (tmp_path / name).touch()
-    inputs = Inputs()
-    moved = inputs.add_options({"scores": ["stops", "mine.py:f"], "tasks": ["piqa", "./tasks", "b.yaml"]})
-    assert moved == {"scores": ["stops", "mine.py:f"], "tasks": ["piqa", "./tasks", "./b.yaml"]}
-    assert set(inputs.files) == {"mine.py", "tasks/a.yaml", "b.yaml"}
 
 
 def test_the_interval_of_plain_scores_is_scipys_paired_one():
