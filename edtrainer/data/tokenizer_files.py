@@ -48,7 +48,8 @@ def as_built(files: Files, definition: str, class_name: str, special_tokens: Map
 
 def with_definition(files: Files, definition: str) -> Files:
     """Replace tokenizer.json, and the config's own list of added tokens, which transformers reads first."""
-    if "added_tokens_decoder" in read_config(files):
+    # Beside a SentencePiece file, llama.cpp's converter finds added tokens only in that list.
+    if "added_tokens_decoder" in read_config(files) or "tokenizer.model" in files:
         added = {str(token.pop("id")): token for token in json.loads(definition)["added_tokens"]}
         files = edit_config(files, added_tokens_decoder=added)
     return files | {DEFINITION_FILE: definition.encode()}

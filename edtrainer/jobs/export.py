@@ -30,6 +30,7 @@ from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
 from edtrainer.pretrained.proof import Proof
 from edtrainer.pretrained.publishing import CARD_FILE, model_card, open_repository, upload
 from edtrainer.pretrained.source import ModelSource
+from edtrainer.pretrained.written_weights import WrittenWeights
 
 
 @dataclass(frozen=True)
@@ -80,16 +81,20 @@ def _write_model(
     out: Path, source: ModelSource, weights: WeightSource, tokenizer: Tokenizer | None, dtype: str | None
 ) -> str:
     architecture, beside = source.architecture, source.config_files(tokenizer)
+    written = WrittenWeights(architecture, weights.tensor, dtype)
     with replacing_files(out) as folder:
-        write_model(folder, architecture, beside, weights.tensor, dtype, carried=weights.carried())
+        write_model(folder, architecture, beside, written.read, dtype, carried=weights.carried())
+    proof = Proof(architecture, Tuning(), tokenizer)
+    # Logits need a layer of every stack, and a checkpoint is read only by whole stacks.
+    room = psutil.virtual_memory().available // 4
+    if 4 * sum(weight.size for weight in architecture.weights.values()) > room:
+        return proof.check_weights(out, written)
     if isinstance(weights, CheckpointWeights):
-        # A checkpoint is read whole for each window of layers, so the window is as large as it can be.
         proof = Proof(architecture, weights.tuning, tokenizer)
-        logits = proof.trainer_logits(weights.stored, psutil.virtual_memory().available // 4)
+        logits = proof.trainer_logits(weights.stored, room)
     else:
-        proof = Proof(architecture, Tuning(), tokenizer)
         logits = proof.trainer_logits(weights.tensor)
-    return proof.check_model(out, logits, is_rounded=dtype == "bfloat16" != weights.dtype)
+    return proof.check_model(out, written, logits)
 
 
 def _write_adapter(

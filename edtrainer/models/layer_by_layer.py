@@ -56,12 +56,13 @@ def logits_by_layer(
     put = partial(jax.device_put, device=NamedSharding(decoder.mesh, PartitionSpec()))
     outer, carry = put(next(arrays)), None
     with jax.default_matmul_precision("highest"):
-        for number, (blocks, own) in enumerate(zip(decoder.config.training_blocks, arrays, strict=True)):
-            inputs = decoder, blocks, outer, tokens, put(own), np.int32(number)
+        for number, blocks in enumerate(decoder.config.training_blocks):
+            inputs = decoder, blocks, outer, tokens, put(next(arrays)), np.int32(number)
             if carry is None:  # A stand-in, so that the first layer needs no program of its own.
                 shapes, _ = _one_layer.eval_shape(*inputs, None)
                 carry = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
             carry, hidden = jax.device_get(_one_layer(*inputs, carry))
+            del inputs  # Before the next layer is read: one of a large MoE takes tens of GiB.
         return np.asarray(_logits(decoder, outer, hidden))
 
 

@@ -12,6 +12,7 @@ from edtrainer.models.families import Architecture
 from edtrainer.models.hf.export import load_carried
 from edtrainer.models.hf.loading import Index, Tensors, WeightSource
 from edtrainer.models.hf.merging import read_merged
+from edtrainer.models.hf.naming import Naming
 from edtrainer.models.tuning.tuning import Tuning, stands_for
 from edtrainer.models.weights import Params, Weight
 from edtrainer.runs.folder import RunFolder
@@ -30,6 +31,9 @@ class CheckpointWeights(WeightSource):
         self._stored = self._frozen | self.tuning.trained(architecture.config)
         self._merged = read_merged(architecture.config, self.tuning, self.stored)
         self._held: Params = {}
+        # An export goes back and forth between the weights that share a tensor, as Phi-3's qkv_proj.
+        groups = ({name for name, _ in held} for held in Naming.published(architecture).sources.values())
+        self._fused = {name: group for group in groups for name in group}
 
     def stack(self, name: str, mesh: Mesh, dtype: str) -> jax.Array:
         if not self._frozen:
@@ -50,10 +54,9 @@ class CheckpointWeights(WeightSource):
     def stored(self, name: str, index: Index) -> np.ndarray:
         """A tensor of one of the run's own arrays."""
         if name not in self._held:
-            # One weight's arrays at a time, so that a small machine can export a large model.
-            self._held = {
-                key: held for key, held in self._held.items() if stands_for(key) == stands_for(name)
-            }
+            # One tensor's stacks at a time, so that a small machine can export a large model.
+            kept = self._fused[stands_for(name)]
+            self._held = {key: held for key, held in self._held.items() if stands_for(key) in kept}
             self._held[name] = self._restore(name, self._stored[name], host_mesh())
         return np.asarray(self._held[name])[index]
 

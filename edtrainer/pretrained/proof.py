@@ -1,6 +1,7 @@
-"""Read an export back, and check that it gives the ids, stop tokens and logits that it should."""
+"""Read an export back, and check that it gives the weights, ids, stop tokens and logits that it should."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
@@ -15,7 +16,8 @@ from edtrainer.io.hub import locate
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import Architecture
 from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
-from edtrainer.models.hf.naming import ReadTensor
+from edtrainer.models.hf.export import export_reads
+from edtrainer.models.hf.naming import Index, Naming, ReadTensor
 from edtrainer.models.hf.remote_tensors import RemoteSafetensors
 from edtrainer.models.hf.tensor_files import Safetensors, TensorFiles
 from edtrainer.models.layer_by_layer import WINDOW_BYTES, Arrays, logits_by_layer, read_layers
@@ -24,6 +26,7 @@ from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.pretrained.checkpoint_weights import host_mesh
 from edtrainer.pretrained.config_files import GENERATION_FILE, stop_ids, trained_stops
 from edtrainer.pretrained.source import ModelSource
+from edtrainer.pretrained.written_weights import WrittenWeights
 
 _TEXT = "It's 1984, and THE café has  12 cats.\n\nif (x_y) {\n\treturn 3.50;\n} дом, 猫, cafe\u0301 😀"
 _LENGTH = 32
@@ -49,21 +52,12 @@ class Proof:
         arrays = self.trainer_arrays(read, window_bytes)
         return logits_by_layer(self._decoder(self.tuning), arrays, self.examples())
 
-    def check_model(self, folder: Path, expected: np.ndarray, is_rounded: bool = False) -> str:
+    def check_model(self, folder: Path, written: WrittenWeights, expected: np.ndarray) -> str:
         """Return a line that says what was found. `expected` are the trainer's logits."""
-        try:
-            source = ModelSource.open_any(str(folder), adapter=False)
-            if source.architecture.config != self.architecture.config:
-                _fail(folder, "its config.json describes another model")
-            stops = self._check_text(folder, source.generation_file)
-            paths = [path for path in children(folder) if path.match("model*.safetensors")]
-            weights = TensorFiles(
-                source.folder, source.architecture, None if is_local(folder) else RemoteSafetensors(paths)
-            )
+        is_rounded = written.is_rounded
+        with self._read_back(folder, written) as (read, stops):
             decoder = self._decoder(Tuning())
-            found = logits_by_layer(decoder, read_layers(decoder, weights.tensor), self.examples())
-        except UserError as error:
-            _fail(folder, str(error))
+            found = logits_by_layer(decoder, read_layers(decoder, read), self.examples())
         found, expected = np.nan_to_num(found), np.nan_to_num(expected)
         gaps, has_scores = np.abs(found - expected), bool(self.architecture.config.score)
         what, spread = ("scores", np.abs(expected).max()) if has_scores else ("logits", expected.std(-1))
@@ -73,6 +67,13 @@ class Proof:
         if worst > (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE):
             _fail(folder, f"its {what} differ by up to {gaps.max():.3g}{' in bfloat16' * is_rounded}")
         return f"export read back: {what} within {gaps.max():.1g} on {errors.size} tokens{stops}"
+
+    def check_weights(self, folder: Path, written: WrittenWeights) -> str:
+        """Leave out the logits, and hold only one tensor at a time."""
+        with self._read_back(folder, written) as (read, stops):
+            for source in export_reads(self.architecture):
+                read(*source)
+        return f"export read back: the same weights{stops}"
 
     def check_adapter(self, folder: Path, tensors: Mapping[str, np.ndarray]) -> str:
         """An adapter holds the trainer's own arrays, so they must come back bit for bit."""
@@ -101,6 +102,27 @@ class Proof:
         before = logits[0, :-1][np.isin(self.examples()[0, 1:], stops)]
         odds = np.exp(before - before.max(-1, keepdims=True))
         return float((odds[:, stops].sum(-1) / odds.sum(-1)).max(initial=0))
+
+    @contextmanager
+    def _read_back(self, folder: Path, written: WrittenWeights) -> Iterator[tuple[ReadTensor, str]]:
+        """Yield a reader that checks each weight, and what was found of the ids and stop tokens."""
+
+        def read(name: str, index: Index) -> np.ndarray:
+            if not written.matches(name, index, found := weights.tensor(name, index)):
+                _fail(folder, f"{Naming.published(self.architecture).find(name, index)[0].name} differs")
+            return found
+
+        try:
+            source = ModelSource.open_any(str(folder), adapter=False)
+            if source.architecture.config != self.architecture.config:
+                _fail(folder, "its config.json describes another model")
+            stops = self._check_text(folder, source.generation_file)
+            paths = [path for path in children(folder) if path.match("model*.safetensors")]
+            files = None if is_local(folder) else RemoteSafetensors(paths)
+            weights = TensorFiles(source.folder, source.architecture, files)
+            yield read, stops
+        except UserError as error:
+            _fail(folder, str(error))
 
     def _check_text(self, folder: Path, generation_file: Path) -> str:
         if not (own := self.tokenizer):

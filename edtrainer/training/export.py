@@ -10,6 +10,7 @@ from edtrainer.models.hf.export import WEIGHT_FILES, export_reads, load_carried,
 from edtrainer.models.hf.merging import read_from_devices, read_merged
 from edtrainer.models.weights import Params
 from edtrainer.pretrained.proof import Proof
+from edtrainer.pretrained.written_weights import WrittenWeights
 from edtrainer.runs.folder import RunFolder
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.training.setup import Setup
@@ -26,9 +27,10 @@ def export_run(
     stored = read_from_devices(arrays)
     adapter = read_adapter(architecture, tuning.lora, stored, tuning.tokens) if tuning.lora else {}
     read = read_merged(architecture.config, tuning, stored)
+    written = WrittenWeights(architecture, read)
     if hosts.is_leader:
         with replacing_files(run.model, WEIGHT_FILES) as folder:
-            write_model(folder, architecture, config_files, read, carried=load_carried(run.base))
+            write_model(folder, architecture, config_files, written.read, carried=load_carried(run.base))
         logits = proof.trainer_logits(stored)
     else:
         for source in export_reads(architecture):
@@ -43,7 +45,7 @@ def export_run(
             with replacing_files(run.adapter) as folder:
                 write_files(folder, files)
             say(proof.check_adapter(run.adapter, adapter))
-        say(proof.check_model(run.model, logits))
+        say(proof.check_model(run.model, written, logits))
         is_new = proof.chat and setup.source.tokens and turn_end(setup.tokenizer) in setup.source.tokens
         if (
             is_new

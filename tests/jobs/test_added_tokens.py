@@ -1,5 +1,8 @@
 """A base model that is tuned with a borrowed chat template must stop by itself."""
 
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -8,6 +11,7 @@ import edtrainer
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.markers import add_tokens, split_markers_warning
 from edtrainer.data.tokenizer import load_tokenizer
+from edtrainer.data.tokenizer_files import edit_config
 from edtrainer.io.files import write_files
 from edtrainer.models.hf.new_rows import untrained_rows
 from edtrainer.models.hf.units import units
@@ -108,6 +112,12 @@ def test_new_and_untrained_rows_start_from_the_mean_and_trained_ones_stay(tmp_pa
     options = TrainOptions(model="m", out="o", data="d", trainable=str(tmp_path / "selection.json"))
     trained = choose_tuning(options, grown, lambda: "float32").trained(grown.architecture.config)
     assert trained["embedding.rows"].shape == trained["head.rows"].shape == (4, 32)
+
+
+def test_beside_a_sentencepiece_file_added_tokens_are_listed_where_llama_cpp_looks():
+    files = edit_config(BYTES.saved_files, added_tokens_decoder=None) | {"tokenizer.model": b""}
+    saved = add_tokens(replace(BYTES, saved_files=files), MARKERS).saved_files
+    assert json.loads(saved["tokenizer_config.json"])["added_tokens_decoder"]["260"]["content"] == MARKERS[1]
 
 
 def test_markers_that_the_tokenizer_lacks_name_the_flag():

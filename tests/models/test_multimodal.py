@@ -79,4 +79,4 @@ def test_a_mistake_in_the_text_config_is_placed_there():
 def test_tokens_beyond_the_per_layer_embeddings_are_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES["gemma4"]))
     with pytest.raises(UserError, match="per-layer embeddings have 266 rows"):
-        ModelSource.open(str(tmp_path)).with_rows([266], [266])
+        ModelSource.open(str(tmp_path)).with_rows({266: None}, [266])

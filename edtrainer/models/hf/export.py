@@ -37,11 +37,10 @@ def write_model(
 ) -> None:
     """Write the weights, and `config_files` beside them.
 
-    With no `dtype`, tensors keep their type, or are bfloat16 if the model came quantised. The `carried` ones
-    always keep theirs.
+    The `carried` tensors keep their type, whatever `dtype` is.
     """
     naming, bytes_by_dtype = Naming.published(architecture), Counter[str]()
-    dtype = dtype or ("bfloat16" if architecture.quantization else None)
+    dtype = export_dtype(architecture, dtype)
 
     def as_stored(name: str) -> np.ndarray:
         as_type = jnp.dtype(dtype) if dtype and not naming.is_exact(name) else None
@@ -67,6 +66,11 @@ def write_model(
     if SINGLE_FILE not in index["weight_map"].values():
         rest[INDEX_FILE] = json_bytes(index)
     write_files(folder, rest | {"config.json": json_bytes(settings)})
+
+
+def export_dtype(architecture: Architecture, asked: str | None) -> str | None:
+    """None if tensors keep their type. A model that came quantised would grow up to eightfold in float32."""
+    return asked or ("bfloat16" if architecture.quantization else None)
 
 
 def export_reads(architecture: Architecture) -> list[tuple[str, Index]]:
