@@ -12,10 +12,12 @@ from edtrainer.config.tuning import PreferenceOptions
 from edtrainer.data.tokenizer import load_tokenizer
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families.scoring import CLASS_STEMS
+from edtrainer.models.hf.export import write_model
 from edtrainer.objectives.policy import Policy
 from edtrainer.objectives.registry import find_objective
 from edtrainer.pretrained.source import ModelSource
 from tests.helpers import mesh_of, packed_batch, records, write_config, write_rows, write_weights
+from tests.models.families import FAMILIES, PLAIN, transformers_model
 from tests.objectives import stepping
 
 PAD = 7
@@ -141,3 +143,26 @@ def test_a_lora_run_learns_and_its_exports_give_the_same_scores_elsewhere(tmp_pa
     ):
         found = model(input_ids=ids.where(mask > 0, pad), attention_mask=mask).logits[:, 0].detach()
         np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("name", ["gpt2", "gemma3", "qwen3_5"])
+def test_a_family_with_a_new_head_gives_the_same_scores_in_transformers(tmp_path, name):
+    from transformers import AutoModelForSequenceClassification
+
+    transformers_model(FAMILIES[name], tmp_path / "model")
+    source = ModelSource.open(str(tmp_path / "model")).with_score_head(load_tokenizer("bytes"))
+    (folder := tmp_path / "export").mkdir()
+    weights, batch = source.weights(), batch_of_pairs()
+    write_model(
+        folder, source.architecture, source.config_files(None), weights.tensor, carried=weights.carried()
+    )
+    model, report = AutoModelForSequenceClassification.from_pretrained(
+        folder, output_loading_info=True, **PLAIN
+    )
+    assert not any(report.values()), report
+    pad = source.architecture.config.score.pad
+    batch["tokens"] %= 250
+    ids, mask, _ = stepping.padded(batch)
+    found = model(input_ids=ids.where(mask > 0, pad), attention_mask=mask).logits[:, 0].detach()
+    np.testing.assert_allclose(found, scores_of(folder, batch), atol=1e-4)
