@@ -58,6 +58,16 @@ def starting_weights(model: str, opened: OpenedModel, objective: Objective) -> C
     return CheckpointWeights(run.start, opened.source.architecture)
 
 
+def differences_from_run(model: str, seq_len: int) -> list[str]:
+    """Say why the loss may not be that of the run's own `eval` lines."""
+    record = _run_of(model)[1]
+    if not record or (own := record.options.get("seq_len")) in (None, seq_len):
+        return []
+    return [
+        f"the run cut its texts at {own} tokens, not {seq_len}: for its own figures, pass --seq-len {own}"
+    ]
+
+
 def _run_of(model: str) -> tuple[RunFolder, RunRecord] | tuple[None, None]:
     """Find the run whose folder, checkpoint, export or adapter `model` names."""
     path = to_path(model).resolve()

@@ -13,7 +13,12 @@ from edtrainer.engine.reporter import Record
 from edtrainer.evaluation.comparison import Comparer, Comparison, compare_tasks
 from edtrainer.evaluation.held_out import Evaluator
 from edtrainer.evaluation.measures import Measures
-from edtrainer.evaluation.preference_run import choose_objective, starting_weights, with_objective_for
+from edtrainer.evaluation.preference_run import (
+    choose_objective,
+    differences_from_run,
+    starting_weights,
+    with_objective_for,
+)
 from edtrainer.evaluation.sources import by_source
 from edtrainer.evaluation.subject import Subject
 from edtrainer.inference.opening import OpenedModel
@@ -93,13 +98,15 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
                 reference = base or model.beside(
                     starting_weights(settings.model, opened, objective), settings
                 )
+            differences = differences_from_run(settings.model, seq_len)
             measures = Measures(settings, data, rows, opened.source, tokenizer, opened.date)
         placement = model.placement
         facts = opened.facts(placement.decoder, placement.batch_size) | asdict(placement.choice.layout)
         facts |= {"data": data and data.fingerprint, "scores and tasks": measures.fingerprint}
         facts |= {"against": opened_base and opened_base.facts(placement.decoder, placement.batch_size)}
         hosts.require_same(facts | {"dtype": placement.work.stated_dtype})
-        say("\n".join([*(data.describe() if data else []), *measures.describe(), *placement.describe()]))
+        about_data = [*data.describe(), *differences] if data else []
+        say("\n".join([*about_data, *measures.describe(), *placement.describe()]))
 
         # First, so that the reference's weights are gone before the model's are read.
         table = (

@@ -16,6 +16,8 @@ WIDTH, HEIGHT = 520, 230
 LEFT, RIGHT, TOP, BOTTOM = 52, 504, 10, 204
 BINS = 120
 _MOST_DOTS = 40
+# The ratio of highest to lowest from which an axis is logarithmic.
+_LOG_FROM = {"log": 10, "tight": 100}
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,18 @@ class Chart:
 
 
 def chart(title: str, x_label: str, series: Sequence[Series], scale: str = "zero") -> Chart | None:
-    """None if there is nothing to draw. `scale` is `zero` (the axis includes 0), `tight` or `log`."""
+    """None if there is nothing to draw. `scale` is `zero` (from 0), `share`, `tight` or `log`."""
     binned = [(one, rows) for one in series if len(rows := in_bins(one.x, one.y, BINS))]
     if not binned:
         return None
     every = np.concatenate([rows for _, rows in binned])
     low, high = every[:, 2].min(), every[:, 3].max()
-    is_log = scale != "zero" and low > 1e-90 and high > (10 if scale == "log" else 100) * low
+    is_log = scale in _LOG_FROM and low > 1e-90 and high > _LOG_FROM[scale] * low
     end = max(np.nanmax(one.x) for one, _ in binned)
     x_axis = _Axis(min(0, every[:, 0].min()), end, LEFT, RIGHT, whole=x_label == "step")
-    y_axis = _Axis(low if is_log or scale == "tight" else min(0, low), high, BOTTOM, TOP, is_log, padded=True)
+    y_axis = _Axis(
+        low if is_log or scale in ("tight", "share") else min(0, low), high, BOTTOM, TOP, is_log, padded=True
+    )
     labels = list(dict.fromkeys(one.label for one, _ in binned))
     curves = []
     for one, rows in binned:
@@ -84,7 +88,9 @@ def render_page(package: str, **values: Any) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters |= {"size": units.size, "duration": units.duration, "figure": units.figure}
+    environment.filters |= {
+        each.__name__: each for each in (units.size, units.duration, units.figure, units.result)
+    }
     return environment.get_template("report.html").render(values)
 
 

@@ -11,7 +11,13 @@ from edtrainer.tracking import charts
 from edtrainer.tracking.charts import Chart, Series, chart
 from edtrainer.tracking.history import History
 from edtrainer.tracking.metrics_log import LOG_NAME
-from edtrainer.tracking.report_tables import ACCOUNT_HEADINGS, data_account, flat_options, samples_by_prompt
+from edtrainer.tracking.report_tables import (
+    ACCOUNT_HEADINGS,
+    data_account,
+    flat_options,
+    model_and_data,
+    samples_by_prompt,
+)
 from edtrainer.tracking.summary import Summary, in_bins, summarise
 from edtrainer.tracking.verdict import Result
 
@@ -32,6 +38,7 @@ def write_report(logs: Sequence[Path], page: Path) -> None:
         {
             "name": name,
             "history": history,
+            "about": model_and_data(history),
             "summary": summary,
             "results": own,
             "fork": [(names[_place(parent.log)], step) for parent, step in history.ancestors[:1]],
@@ -43,18 +50,17 @@ def write_report(logs: Sequence[Path], page: Path) -> None:
     options = [dict(flat_options(history.options())) for history in histories]
     rows = {name: [each.get(name, "-") for each in options] for values in options for name in values}
     result_names = list(dict.fromkeys(name for own in results for name in own))
+    result_charts = (_result_chart(name, results, histories) for name in result_names)
     text = charts.render_page(
         __package__,
         runs=runs,
         result_names=result_names,
-        result_charts=[*filter(None, (_result_chart(name, results) for name in result_names))][
-            :_MOST_RESULT_CHARTS
-        ],
+        result_charts=[*filter(None, result_charts)][:_MOST_RESULT_CHARTS],
         charts=[*filter(None, _charts(histories, summaries))],
         frame=charts,
         samples=samples_by_prompt(histories),
         account_headings=ACCOUNT_HEADINGS,
-        differing={name: row for name, row in rows.items() if len(set(row)) > 1},
+        differing={name: row for name, row in rows.items() if len(set(row)) > 1 and name != "out"},
         shared={name: row[0] for name, row in rows.items() if len(set(row)) == 1},
     )
     if is_local(page):
@@ -62,13 +68,15 @@ def write_report(logs: Sequence[Path], page: Path) -> None:
     write_text(page, text)
 
 
-def _result_chart(name: str, results: list[dict[str, Result]]) -> Chart | None:
-    series = [
-        Series(run, np.array(own[name].steps, float), np.array(own[name].values, float))
-        for run, own in enumerate(results)
-        if name in own and len(own[name].steps) > 1
-    ]
-    return chart(name, "step", series, "zero" if "scores/" in name else "tight")
+def _result_chart(name: str, results: list[dict[str, Result]], histories: Sequence[History]) -> Chart | None:
+    series = []
+    for run, (own, history) in enumerate(zip(results, histories, strict=True)):
+        if name in own and len(own[name].steps) > 1:
+            steps, values = np.array(own[name].steps, float), np.array(own[name].values, float)
+            # What a fork inherits is drawn as its parent's.
+            is_own = steps >= (history.ancestors[0][1] if history.ancestors else 0)
+            series.append(Series(run, steps[is_own], values[is_own]))
+    return chart(name, "step", series, "zero" if "scores/" in name else "share" if "acc" in name else "tight")
 
 
 def _charts(histories: Sequence[History], summaries: Sequence[Summary]) -> Iterator[Chart | None]:
@@ -89,7 +97,7 @@ def _charts(histories: Sequence[History], summaries: Sequence[Summary]) -> Itera
         for series, summary in zip(by_step("loss"), summaries, strict=True)
     ]
     yield chart("Training loss", "step", losses, "tight")
-    yield chart("Token accuracy", "step", by_step("token_accuracy"), "tight")
+    yield chart("Token accuracy", "step", by_step("token_accuracy"), "share")
     yield chart("Preference accuracy", "step", by_step("accuracy"))
     yield chart("Reward margin", "step", by_step("margin"))
     yield chart("Learning rate", "step", by_step("lr"))
@@ -100,10 +108,10 @@ def _charts(histories: Sequence[History], summaries: Sequence[Summary]) -> Itera
     )
     samples = [sample for history in histories for sample in history.samples.values()]
     is_counted = any(device.source == "live_arrays" for sample in samples for device in sample.devices)
-    what = "Live arrays on" if is_counted else "Memory of"
-    yield chart(f"{what} host 0's fullest device, GiB", "minute", by_minute("device_bytes"))
+    what = "Live arrays" if is_counted else "Memory"
+    yield chart(f"{what} on a device, GiB", "minute", by_minute("device_bytes"))
     processes = by_minute("trainer_bytes", "trainer") + by_minute("loader_bytes", "loader")
-    yield chart("Memory of host 0's processes, GiB", "minute", processes)
+    yield chart("Process memory, GiB", "minute", processes)
 
 
 def _throughput(history: History) -> tuple[np.ndarray, np.ndarray]:

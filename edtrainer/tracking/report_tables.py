@@ -37,8 +37,17 @@ def flat_options(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from flat_options(item, f"{name}.{key}" if name else str(key))
+    elif value is None:
+        yield name, "-"
     else:
         yield name, value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def model_and_data(history: History) -> str:
+    options = history.options()
+    entries = data if isinstance(data := options.get("data"), list) else [data]
+    paths = [str(each.get("path") if isinstance(each, dict) else each) for each in entries if each]
+    return " on ".join(filter(None, [str(options.get("model") or ""), ", ".join(paths)]))
 
 
 def data_account(history: History) -> tuple[list[list[str]], list[str]]:
@@ -51,9 +60,9 @@ def data_account(history: History) -> tuple[list[list[str]], list[str]]:
         counts += [_total(source.get("dropped_tokens")), number(source, "rows")]
         shapes, padding = ", ".join(_as(dict, source.get("shapes"))), figure(number(source, "padding"), ".1%")
         rows.append([name, shapes, *(figure(count, ",") for count in counts), padding])
-        for field, what in (("skipped_rows", "rows skipped"), ("dropped_tokens", "tokens dropped")):
+        for field, what in (("skipped_rows", "row{} skipped"), ("dropped_tokens", "token{} dropped")):
             counted = _as(dict, source.get(field))
-            remarks += [f"{name}: {figure(number(counted, why), ',')} {what} ({why})" for why in counted]
+            remarks += [f"{name}: {_counted(number(counted, why), what)} ({why})" for why in counted]
         if unused := _as(list, source.get("unused_fields")):
             remarks.append(f"{name}: fields not used: {', '.join(map(str, unused))}")
         remarks += [f"{name}: {note}" for note in _as(list, source.get("notes"))]
@@ -63,12 +72,10 @@ def data_account(history: History) -> tuple[list[list[str]], list[str]]:
 def account_totals(history: History) -> str:
     """The account of all sources, in one line."""
     sources = _as(list, _as(dict, history.description().get("data_account")).get("sources"))
-    words = {"examples": "examples", "targets": "targets"}
-    words |= {"skipped_rows": "rows skipped", "dropped_tokens": "tokens dropped"}
-    totals = {
-        word: sum(_total(_as(dict, each).get(field)) for each in sources) for field, word in words.items()
-    }
-    return ", ".join(f"{count:,.0f} {word}" for word, count in totals.items() if count)
+    fields = ("examples", "targets", "skipped_rows", "dropped_tokens")
+    totals = [sum(_total(_as(dict, each).get(field)) for each in sources) for field in fields]
+    words = ("example{}", "target{}", "row{} skipped", "token{} dropped")
+    return ", ".join(_counted(count, word) for count, word in zip(totals, words, strict=True) if count)
 
 
 def samples_by_prompt(histories: Sequence[History]) -> dict[str, list[Shown]]:
@@ -88,6 +95,10 @@ def samples_by_prompt(histories: Sequence[History]) -> dict[str, list[Shown]]:
             places = np.unique(np.linspace(0, len(runs[0]) - 1, _MOST_STEPS).round().astype(int))
             shown[prompt] = [runs[0][at] for at in places]
     return shown
+
+
+def _counted(count: float | None, words: str) -> str:
+    return f"{figure(count, ',.0f')} {words.format('s' * (count != 1))}"
 
 
 def _total(counts: Any) -> float:

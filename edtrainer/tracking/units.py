@@ -1,4 +1,4 @@
-"""Sizes and times, as people read them."""
+"""Sizes, times and results, as people read them."""
 
 
 def size(count: float | None) -> str:
@@ -23,3 +23,12 @@ def duration(seconds: float) -> str:
 
 def figure(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
+
+
+def result(value: float | None) -> str:
+    """Three decimals, so that a column lines up, unless that hides the value."""
+    if value is None:
+        return "-"
+    return format(
+        value, ".3f" if 0.01 <= abs(value) < 1000 or not value else ".4g" if abs(value) > 1 else ".2g"
+    )

@@ -69,7 +69,7 @@ def results_of(history: History) -> list[Result]:
     names = [name for name, value in newest.items() if is_result(name, value)]
     names.sort(key=_rank)
     if any(name != "loss" and _rank(name) == 0 for name in names):
-        # Each source has its own. The loss over all of them stays, since it chooses the best step.
+        # Each source has its own. The loss over all of them stays, since early stopping goes by it.
         names = [name for name in names if "/" in name] + ["loss"] * ("loss" in names)
     return [_result(name, records) for name in names]
 
@@ -94,20 +94,25 @@ def judge(history: History, results: list[Result]) -> Verdict:
         reasons.append(
             f"The untrained model was not measured on this data, so it is compared with step {first:,}."
         )
-    for result in filter(_has_turned, losses):
-        assert result.best_step is not None
-        where = f" on {_subject(result)}" * (len(losses) > 1)
-        if _training_loss_fell(history, result.best_step):
-            return Verdict("overfitting", f"Overfitting{where} from step {result.best_step:,}.", reasons)
-        reasons.append("The training loss has stopped falling too, so this may not be overfitting.")
-        return Verdict("worse", f"Getting worse{where} since step {result.best_step:,}.", reasons)
+    turned = next(filter(_has_turned, losses), None)
     better, worse = (
-        [_subject(r) for r in losses + scores if r.change == word] for word in ("better", "worse")
+        [_subject(r) for r in losses + scores if r.change == word and r is not turned]
+        for word in ("better", "worse")
     )
+    parts = [f"{word} on {_listed(names)}" for word, names in (("better", better), ("worse", worse)) if names]
+    if turned:
+        assert turned.best_step is not None
+        where = f" on {_subject(turned)}" * (len(losses) > 1)
+        kind, headline = "overfitting", f"Overfitting{where} from step {turned.best_step:,}"
+        if not _training_loss_fell(history, turned.best_step):
+            kind, headline = "worse", f"Getting worse{where} since step {turned.best_step:,}"
+            reasons.append("The training loss has stopped falling too, so this may not be overfitting.")
+        elif turned is not losses[0]:
+            reasons.append(f"If the run trains on nothing like {_subject(turned)}, that is forgetting.")
+        return Verdict(kind, "; ".join([headline, *parts]) + ".", reasons)
     if not better and not worse:
         advice = "Raise --optimizer.lr or --steps, and check the targets with `edtrainer data`."
         return Verdict("not learning", "Not learning.", [*reasons, advice])
-    parts = [f"{word} on {_listed(names)}" for word, names in (("better", better), ("worse", worse)) if names]
     headline = "; ".join(parts)
     kind = "mixed" if better and worse else "better" if better else "worse"
     return Verdict(kind, f"{headline[0].upper()}{headline[1:]}.", reasons)
@@ -134,6 +139,13 @@ def _result(name: str, records: list[Record]) -> Result:
     } or {0: newest}
     steps, sign = sorted(by_step), direction(name)
     values = [_finite(by_step[step], name) for step in steps]
+    group, _, last = name.rpartition("/")
+    if (
+        last == "accuracy"
+        and values[0] == 0
+        and _finite(by_step[steps[0]], f"{group}/margin".lstrip("/")) == 0
+    ):
+        values[0] = 0.5  # A policy ties with its reference on every pair, so chance is what it has to beat.
     known = [(value, step) for value, step in zip(values, steps, strict=True) if value is not None]
     best = min(known, key=lambda pair: -sign * pair[0]) if known and _rank(name) < 4 else (None, None)
     change, margin, before, after = "", None, values[0], values[-1]
@@ -184,22 +196,22 @@ def _sentence(loss: Result) -> str:
 
 def _best_step(history: History, results: list[Result]) -> list[str]:
     chosen = history.options().get("checkpoint")
-    name = str(chosen.get("best") or "loss") if isinstance(chosen, dict) else "loss"
+    kept_by = chosen.get("best") if isinstance(chosen, dict) else None
+    # The first source is likely the task, and the others what should not get worse.
+    name = str(kept_by or next((result.name for result in results if result.is_loss), ""))
     result = next((result for result in results if result.name == name), None)
     if result is None or result.best_step is None:
         return []
     exported = history.description().get("exported_step")
-    metric = (
-        "the loss over all sources" if name == "loss" and len([r for r in results if r.is_loss]) > 1 else name
-    )
     if result.best_step == 0:
-        return [f"By {metric}, no step is better than the untrained model."]
-    text = f"By {metric}, the best step is {result.best_step:,}"
+        return [f"By {name}, no step is better than the untrained model."]
+    text = f"By {name}, the best step is {result.best_step:,}"
     if type(exported) is not int:
         return [f"{text}."]
     if exported == result.best_step:
         return [f"{text}, which is the one exported."]
-    return [f"{text}, but step {exported:,} is exported; --checkpoint.best keeps and exports a run's best."]
+    advice = "" if kept_by else f"; --checkpoint.best {name} keeps and exports a run's best"
+    return [f"{text}, but step {exported:,} is exported{advice}."]
 
 
 def _training_loss_fell(history: History, since: int) -> bool:

@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 
 import edtrainer
 from edtrainer.cli import eval as eval_command
+from edtrainer.evaluation.preference_run import differences_from_run
 from tests.helpers import records, text_rows, write_rows, write_weights
 
 SUMS = [{"question": f"{a}+{a % 3}?", "answer": f"is {a + a % 3}", "level": a} for a in range(12)]
@@ -109,6 +110,11 @@ def test_scores_are_those_of_the_answers_that_generate_gives(run, against, model
     stops = against.against.sources["sums"].metrics["scores/stops"]
     assert [stops.base, stops.model] == [np.mean([each.finish == "stop" for each in own]) for own in answers]
     assert stops.low < stops.change < stops.high and stops.change > 0
+
+
+def test_eval_says_when_its_rows_are_not_as_long_as_the_runs(options, run):
+    assert differences_from_run(str(run), 32)[0].endswith("pass --seq-len 64")
+    assert differences_from_run(str(run), 64) == differences_from_run(str(options["model"]), 32) == []
 
 
 def test_the_command_prints_the_comparison(against, monkeypatch, capsys):

@@ -189,7 +189,7 @@ def test_the_report_overlays_runs_and_keeps_text_as_text(tmp_path, capsys):
     assert not {"script", "x"} & {tag for tag, _ in page.tags}
     assert not {"src", "href"} & {name for _, attributes in page.tags for name in attributes}
     differing = page.texts[page.texts.index("Options that differ") + 1 : page.texts.index("Training")]
-    assert differing == [spelt, "plain", "optimizer.lr", "0.1", "0.2", "out", spelt, "plain"]
+    assert differing == [spelt, "plain", "optimizer.lr", "0.1", "0.2"]
     assert {"1,234", "seed"} <= set(page.texts)
     assert len(page.points("polyline")) == 2 * 4
 

@@ -50,7 +50,12 @@ def scored(*means, error):
         (
             FALLING,
             {"loss": [3, 2, 2], "a/loss": [3, 2, 1], "b/loss": [3, 2, 3]},
-            "Overfitting on b from step 10.",
+            "Overfitting on b from step 10; better on a.",
+        ),
+        (
+            FALLING,
+            {"loss": [3, 3, 4], "a/loss": [3, 1, 2], "b/loss": [3, 5, 6]},
+            "Overfitting on a from step 10; worse on b.",
         ),
         (
             FALLING,
@@ -71,6 +76,18 @@ def scored(*means, error):
 )
 def test_the_verdict_tells_the_story(tmp_path, losses, results, headline):
     assert summary_of(log(tmp_path, losses, **results)).verdict.headline == headline
+
+
+def test_the_best_step_goes_by_the_first_source_unless_the_run_names_a_metric(tmp_path):
+    run = log(tmp_path, **{"loss": [3, 3.5, 4], "task/loss": [3, 2, 1], "other/loss": [3, 5, 7]})
+    assert "By task/loss, the best step is 20." in summary_of(run).verdict.reasons
+    (run / "config.yaml").write_text("checkpoint: {best: loss}")
+    assert "By loss, no step is better than the untrained model." in summary_of(run).verdict.reasons
+
+
+def test_preference_accuracy_has_to_beat_chance_and_not_the_ties_of_the_baseline(tmp_path):
+    accuracy, _ = summary_of(log(tmp_path, accuracy=[0, 0.4], margin=[0, -0.1])).results
+    assert (accuracy.before, accuracy.change) == (0.5, "worse")
 
 
 def test_a_spike_is_found_at_its_step_and_noise_is_none(tmp_path):
@@ -134,6 +151,9 @@ def test_a_fork_is_shown_with_its_parent_and_judged_from_the_untrained_model(tmp
         report.main([*map(str, runs), "--out", f"{tmp_path}/page.html"])
         texts = Page(tmp_path / "page.html").texts
         assert {"2 runs", "a fork of parent at step 20", "Overfitting from step 30."} <= set(texts)
+    curves = [dict(each)["points"] for tag, each in Page(tmp_path / "page.html").tags if tag == "polyline"]
+    of_parent, of_fork = (curve.split() for curve in curves[:2])
+    assert len(of_fork) == 3 and of_fork[0] == of_parent[2]
     parent.rename(tmp_path / "moved")
     assert "whose log cannot be read" in summary_of(fork).notes[0]
 
@@ -149,7 +169,7 @@ def test_the_readers_show_results_samples_and_the_data_account(tmp_path, capsys)
     texts, start = page.texts, page.texts.index("At step") + 1
     assert texts[start : start + 13] == [
         *("loss", "3.000", "2.500", "better", "2.000", "10"),
-        *("accuracy", "0.000", "0.7500", "better", "0.7500", "20"),
+        *("accuracy", "0.000", "0.750", "better", "0.750", "20"),
         "Evaluation",
     ]
     assert any(text.startswith("By loss, the best step is 10, but step 42 is exported") for text in texts)
