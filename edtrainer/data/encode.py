@@ -172,12 +172,7 @@ class Encoder:
 
     def _check_text_is_kept(self, drafts: list[_Draft], tally: collections.Counter[str]) -> None:
         texts = (draft.content.text for draft in drafts if not isinstance(draft.content, Ids))
-        if (lost := max(map(self.tokenizer.lost_share, texts), default=0)) > 0.5:
-            raise BadRow(
-                f"{self.tokenizer.name} has no token for {lost:.0%} of its characters, so its text would be "
-                "lost; --tokenizer takes another"
-            )
-        if lost:
+        if sum(map(self.tokenizer.check_text, texts)):
             tally["note/text lost"] += 1
 
     def _check_shape(self, record: Record, shape: str) -> None:

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import importlib.metadata
+import importlib.util
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Collection, Iterable, Sequence
@@ -16,6 +18,7 @@ import tokenizers
 
 from edtrainer.data import tokenizer_files
 from edtrainer.data.byte_tokenizer import byte_description, byte_files
+from edtrainer.data.records import BadRow
 from edtrainer.data.template import BUILT_IN_TEMPLATES
 from edtrainer.data.tokenizer_files import DEFINITION_FILE, FILES, VOCABULARY_FILES
 from edtrainer.io import checksums, files
@@ -66,10 +69,20 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
+    def check_text(self, text: str) -> bool:
+        """Refuse a text that would be mostly lost, and return whether any of it would."""
+        if (lost := self.lost_share(text)) > 0.5:
+            raise BadRow(
+                f"{self.name} has no token for {lost:.0%} of its characters, so its text would be "
+                "lost; --tokenizer takes another"
+            )
+        return lost > 0
+
     def lost_share(self, text: str) -> float:
         """The share of the text's characters that have no token: they are dropped, or become unknown."""
         if self.may_lose_text or self._keeps_any_text:
             return 0.0
+        text = self._added_pattern.sub(" ", text)  # A marker is one token, whatever it is spelt with.
         if not isinstance(self.backend.model, tokenizers.models.WordLevel):
             lost = sum(text.count(character) for character in set(text) if not self._keeps(character))
         else:  # Its words do not come apart into letters, so see which become unknown.
@@ -77,6 +90,11 @@ class Tokenizer:
             spans = zip(encoding.tokens, encoding.offsets, strict=True)
             lost = sum(end - start for token, (start, end) in spans if token == self.backend.model.unk_token)
         return lost / (sum(map(len, text.split())) or 1)
+
+    @functools.cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        added = (token.content for token in self.backend.get_added_tokens_decoder().values())
+        return re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "$")
 
     @functools.cached_property
     def _keeps_any_text(self) -> bool:
@@ -205,6 +223,12 @@ def _describe(name: str, folder: Path, content: dict[str, bytes], cache: Path) -
     )
     if done.returncode:
         cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+        only_pieces = DEFINITION_FILE not in content and any(file.endswith(".model") for file in content)
+        if only_pieces and not importlib.util.find_spec("sentencepiece"):
+            raise UserError(
+                f"{name}: this tokenizer has only a SentencePiece file, and no {DEFINITION_FILE}.\n"
+                "Run `pip install sentencepiece`, with which transformers converts it."
+            )
         raise UserError(
             f"{name}: transformers cannot load this tokenizer ({cause}).\n"
             "Check that its files are whole, or pass another with --tokenizer."

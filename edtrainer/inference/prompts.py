@@ -60,11 +60,14 @@ class PromptEncoder:
         }
         # Conversations that ended with the assistant's turn, which was left out.
         self._answered = 0
+        self._lossy = 0
         self._unused: set[str] = set()
 
     def warnings(self) -> Iterator[str]:
         if self._answered:
             yield f"{self._answered:,} conversations end with an assistant's turn, which is written anew."
+        if self._lossy:
+            yield f"{self._lossy:,} prompts have characters that the tokenizer has no token for."
         if self._unused:
             yield f"these fields are no part of the prompts: {', '.join(sorted(self._unused)):.200}."
 
@@ -77,6 +80,7 @@ class PromptEncoder:
             place, body, _ = record
             with _named(place):
                 text, rendered = self._render(body)
+                self._lossy += self._tokenizer.check_text(rendered)
                 tokens = self._with_bos(self._tokenizer.encode(rendered))
                 if not tokens:
                     raise BadRow("it is empty, and the tokenizer has no BOS token to start from")
@@ -93,6 +97,7 @@ class PromptEncoder:
             _, rendered = self._render(record.body)
             if isinstance(continuation, str):
                 text = rendered + as_text(continuation, "continuation")
+                self._lossy += tokenizer.check_text(text)
                 whole = tokenizer.backend.encode(text, add_special_tokens=False)
                 ids, ends = whole.ids, (end for _, end in whole.offsets)
                 join = next((at for at, end in enumerate(ends) if end > len(rendered)), len(ids))

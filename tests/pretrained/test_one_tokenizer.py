@@ -4,7 +4,9 @@ import dataclasses
 import datetime
 import json
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -14,6 +16,7 @@ from edtrainer.config.data import DataOptions
 from edtrainer.data.encode import Encoder
 from edtrainer.data.records import Record
 from edtrainer.data.tokenizer import load_tokenizer
+from edtrainer.inference.prompts import PromptEncoder, given_prompts
 from edtrainer.io.files import write_files
 from edtrainer.pretrained.source import ModelSource
 from tests.helpers import write_config
@@ -74,6 +77,27 @@ def test_text_that_the_tokenizer_loses_is_counted_or_refused():
     words.add_special_tokens(["<unk>"])
     by_word = dataclasses.replace(own, definition=words.to_str())
     assert [by_word.lost_share(text) for text in ("Cat cat.", "cat dog", "dog")] == [0, 0.5, 1]
+
+
+def test_a_prompt_that_the_tokenizer_loses_is_counted_or_refused():
+    backend = own_backend()
+    backend.add_special_tokens(["<|a long marker|>"])
+    own = dataclasses.replace(load_tokenizer("bytes"), definition=backend.to_str())
+    encoder = PromptEncoder(own, False, None, datetime.date.today())
+    list(encoder.encode(given_prompts([TEXT, f"{TEXT}!", "и<|a long marker|>"], "prompt")))
+    assert list(encoder.warnings()) == ["1 prompts have characters that the tokenizer has no token for."]
+    with pytest.raises(edtrainer.UserError, match="prompt 1: .* no token for 100%"):
+        list(encoder.encode(given_prompts(["a garden"], "prompt")))
+    with pytest.raises(edtrainer.UserError, match="no token for 88%"):
+        encoder.encode_pair(*given_prompts(["и"], "prompt"), " a garden")
+
+
+def test_a_lone_sentencepiece_file_names_the_package_that_reads_it(tmp_path, monkeypatch):
+    (tmp_path / "tokenizer.model").write_bytes(b"pieces")
+    monkeypatch.setattr("subprocess.run", lambda *_, **__: SimpleNamespace(returncode=1, stderr="tiktoken"))
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    with pytest.raises(edtrainer.UserError, match="pip install sentencepiece"):
+        load_tokenizer(str(tmp_path))
 
 
 def test_a_runs_config_does_not_throw_its_weights_away(tmp_path):

@@ -11,7 +11,7 @@ from edtrainer.data.records import Record
 from edtrainer.data.tokenizer import load_tokenizer
 from edtrainer.models.hf.export import export_reads
 from edtrainer.pretrained.source import ModelSource
-from tests.helpers import write_config
+from tests.helpers import write_config, write_weights
 
 EASYDEL = Path(__file__).parents[1] / "models/easydel"
 
@@ -25,6 +25,12 @@ def test_easydels_files_export_as_a_hugging_face_model(tmp_path, name):
     weights = before.weights(), after.weights()
     for at in export_reads(after.architecture):
         np.testing.assert_array_equal(*(side.tensor(*at) for side in weights))
+
+
+def test_tied_weights_under_a_config_that_does_not_say_so_name_the_setting(tmp_path):
+    write_config(write_weights(tmp_path, tie_word_embeddings=True))
+    with pytest.raises(edtrainer.UserError, match="lm_head.weight is missing.*tie_word_embeddings to true"):
+        ModelSource.open(str(tmp_path)).weights()
 
 
 def test_an_added_token_beyond_the_embedding_is_an_error_only_where_it_is_used(tmp_path):

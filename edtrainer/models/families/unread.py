@@ -23,7 +23,7 @@ _NO_EFFECT = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "tokenizer_class", "architectures"),
     *("dtype", "torch_dtype", "use_cache", "cache_implementation", "pretraining_tp", "is_llama_config"),
     *("transformers_version", "transformers.js_config", "unsloth_fixed", "unsloth_version"),
-    *("max_sequence_length", "id2label", "label2id", "return_dict", *_DROPOUTS),
+    *("max_sequence_length", "id2label", "label2id", "return_dict", "gradient_checkpointing", *_DROPOUTS),
 }
 
 

@@ -62,6 +62,11 @@ class TensorFiles(WeightSource):
         self.architecture, self._folder = architecture, folder
         self._files = files or _open(folder, architecture)
         self._naming, problems = self._closest_naming()
+        if len(problems) == 1 and problems[0].endswith("lm_head.weight is missing"):
+            raise UserError(
+                f"{folder}: {problems[0]}. If it is the same as the embedding, set tie_word_embeddings to "
+                "true in config.json."
+            )
         if problems:
             more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
             raise UserError(
