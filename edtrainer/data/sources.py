@@ -4,8 +4,7 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +12,9 @@ from edtrainer.config.data import IN_MEMORY, DataOptions, Source
 from edtrainer.data import folders
 from edtrainer.data.account import counted
 from edtrainer.data.folders import DATA_SUFFIXES, suffix_of
+from edtrainer.data.hub_listing import HubListing
 from edtrainer.io import files
 from edtrainer.io.errors import UserError
-from edtrainer.io.hub import split_revision
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _CHECKSUM_FIELDS = ("md5Hash", "crc32c", "blob_id")
@@ -50,7 +49,7 @@ def resolve(
     corpora = []
     for source in [Source(path=value)] if isinstance(value, str) else value:
         columns = source.columns or options.columns or {}
-        finder = _Finder(source.split or split, source.subset or options.subset, held_out)
+        finder = _Finder(source.split or split, source.subset or options.subset, held_out, options.cache_path)
         name = source.name or (source.path if isinstance(source.path, str) else IN_MEMORY)
         corpora.append(Corpus(name, finder.find(source.path), columns, source.weight, finder.notes))
     first = corpora[0]
@@ -65,10 +64,11 @@ def resolve(
 
 
 class _Finder:
-    def __init__(self, split: str | None, subset: str | None, held_out: bool) -> None:
+    def __init__(self, split: str | None, subset: str | None, held_out: bool, cache: Path) -> None:
         self.split = split
         self.subset = subset
         self.held_out = held_out
+        self.cache = cache
         self.notes: list[str] = []
 
     def find(self, path: Any) -> list[Any]:
@@ -149,39 +149,9 @@ class _Finder:
         return taken
 
     def _hub(self, name: str) -> list[File]:
-        """`datasets` knows which files make up a split; our readers then treat them like any others."""
-        import datasets
-
-        try:
-            repo, revision = split_revision(name)
-            with no_side_calls():
-                splits = dict(
-                    datasets.load_dataset_builder(repo, self.subset, revision=revision).config.data_files
-                )
-        except Exception as error:
-            raise UserError(
-                f"{name}: there is no such file or folder, and the Hugging Face Hub did not give it as a "
-                f"data set ({' '.join(str(error).split()):.400}).\nCheck the spelling and the network. Name "
-                "a configuration with --subset. A gated or private data set needs `hf auth login`."
-            ) from error
-        urls = self._choose(name, {str(split): urls for split, urls in splits.items()})
-        with files.explained(name, "list this data set"):
-            return [remote_file(url, files.filesystem(url).info(url)) for url in urls]
-
-
-@contextmanager
-def no_side_calls() -> Iterator[None]:
-    """Keep `datasets` from calling two more servers, for a download counter and for column types."""
-    import datasets
-
-    before = {
-        name: getattr(datasets.config, name) for name in ("HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT")
-    }
-    vars(datasets.config).update(dict.fromkeys(before, False))
-    try:
-        yield
-    finally:
-        vars(datasets.config).update(before)
+        listing = HubListing(name, self.subset, self.cache)
+        urls = self._choose(name, listing.splits())
+        return list(map(remote_file, urls, listing.details(urls)))
 
 
 def _without_links(found: list[Any], notes: list[str]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Notice a file that changes while it is tokenised, before its tokens are stored under the old key."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ from edtrainer.data.records import Record
 from edtrainer.data.sources import Corpus, File, remote_file
 from edtrainer.io import files
 from edtrainer.io.errors import UserError
+
+_IN_HUB_COMMIT = re.compile(r"hf://[^@]+@[0-9a-f]{40}/")
 
 
 def local_stamp(path: str) -> list[int]:
@@ -42,6 +45,8 @@ class Watch:
 def _stamp(file: File) -> Any:
     if not files.is_url(file.path):
         return local_stamp(file.path)
+    if file.checksum and _IN_HUB_COMMIT.match(file.path):  # It cannot change, and the Hub counts questions.
+        return file.checksum
     with files.explained(file.path, "read this file"):
         system = files.filesystem(file.path)
         system.invalidate_cache()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edtrainer.config.evaluation import MeasureOptions
-from edtrainer.data.sources import no_side_calls
+from edtrainer.data.hub_listing import no_side_calls
 from edtrainer.data.template import ChatTemplate
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.engine.reporter import Record

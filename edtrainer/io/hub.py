@@ -12,6 +12,7 @@ from typing import Any
 
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import children, default_cache_path, explained, is_local, to_path, writing
+from edtrainer.io.retries import when_hub_answers
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 
@@ -41,11 +42,8 @@ def locate(name: str, patterns: Sequence[str], option: str) -> Path:
     is_large = any("safetensors" in pattern for pattern in patterns)
     try:
         with contextlib.nullcontext() if is_large and sys.stderr.isatty() else disable_progress_bars():
-            return Path(
-                snapshot_download(
-                    repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=["original/*"]
-                )
-            )
+            files = {"allow_patterns": list(patterns), "ignore_patterns": ["original/*"]}
+            return Path(when_hub_answers(lambda: snapshot_download(repo, revision=revision, **files)))
     except (OSError, ValueError) as error:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(

@@ -123,7 +123,9 @@ def test_data_sets_in_memory_and_saved_to_disk(tmp_path):
 _FROM_HUB = """
 import json, sys
 from edtrainer import UserError
+from edtrainer.io import retries
 from tests.data.helpers import examples
+retries.PAUSES_S = [0] * 3
 found = {split: examples("someone/sums", subset="main", split=split) for split in ("train", "test")}
 for name in ("someone/sums", "someone/else"):
     try:
@@ -134,8 +136,22 @@ print(json.dumps(found | {"tensorflow": "tensorflow" in sys.modules}))
 """
 
 
+class TroubledHub(Hub):
+    """It refuses each question that its client would not repeat, once. When it is down, it hangs up."""
+
+    def answer(self, path, query, body):
+        asked = self.server.downloads
+        if self.server.is_down:
+            self.close_connection = True
+        elif path not in asked and "/resolve/" not in path and "/tree/" not in path:
+            self.reply({"error": "Too many requests"}, 429)
+        else:
+            super().answer(path, query, body)
+        asked.append(path)
+
+
 @pytest.mark.slow
-def test_a_hub_data_set_is_read_by_configuration_and_split(tmp_path):
+def test_a_hub_data_set_is_read_by_configuration_and_split_despite_429s_and_then_offline(tmp_path):
     paths = {
         split: write_jsonl(tmp_path / split, questions(4, seed))
         for seed, split in enumerate(["train", "test"])
@@ -145,13 +161,16 @@ def test_a_hub_data_set_is_read_by_configuration_and_split(tmp_path):
     )
     objects = {f"main/{split}.jsonl": path.read_bytes() for split, path in paths.items()}
     objects |= {"README.md": card.encode(), "hard/train.jsonl": b'{"text": "hard"}'}
-    with serving(Hub, objects) as hub:
+    with serving(TroubledHub, objects) as hub:
         environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": ""}
-        done = subprocess.run(
-            [sys.executable, "-c", _FROM_HUB], env=environment, capture_output=True, text=True
-        )
-    assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
+        runs = []
+        for hub.is_down in (False, True):
+            command = [sys.executable, "-c", _FROM_HUB]
+            runs.append(subprocess.run(command, env=environment, capture_output=True, text=True))
+            assert runs[-1].returncode == 0, runs[-1].stderr
+    found, offline = (json.loads(run.stdout) for run in runs)
+    assert "answered 429" in runs[0].stderr and "last seen, at commit cccc" in runs[1].stderr
+    assert (offline["train"], offline["test"]) == (found["train"], found["test"])
     assert all(found[split] == examples(path) for split, path in paths.items())
     assert "'main', 'hard'" in found["someone/sums"] and "--subset" in found["someone/sums"]
     assert "did not give it as a data set" in found["someone/else"]

@@ -1,0 +1,43 @@
+"""Wait out the Hugging Face Hub's rate limit. Its client does so for downloads, but not for all questions."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from edtrainer.io.terminal import warn
+
+T = TypeVar("T")
+# The Hub counts requests in windows of five minutes.
+PAUSES_S = (2.0, 8.0, 30.0, 90.0, 200.0)
+_BUSY = (429, 500, 502, 503, 504)
+
+
+def when_hub_answers(action: Callable[[], T]) -> T:
+    for pause in PAUSES_S:
+        try:
+            return action()
+        except Exception as error:
+            if (status := hub_status(error)) not in _BUSY:
+                raise
+        pause *= random.uniform(1, 1.5)  # The hosts of a pod were all turned away together.
+        warn(f"the Hugging Face Hub answered {status}. Trying again in {pause:.0f} s.")
+        time.sleep(pause)
+    return action()
+
+
+def hub_status(error: BaseException) -> int | None:
+    """Return the HTTP status behind an error, which the Hub's libraries may have wrapped in their own."""
+    responses = (getattr(each, "response", None) for each in _causes(error))
+    return next((each.status_code for each in responses if hasattr(each, "status_code")), None)
+
+
+def is_hub_out_of_reach(error: BaseException) -> bool:
+    """Tell a failure of the network or the service from a refusal."""
+    return hub_status(error) in (None, *_BUSY)
+
+
+def _causes(error: BaseException | None) -> Iterator[Any]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
