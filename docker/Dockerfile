@@ -16,7 +16,7 @@ COPY pyproject.toml uv.lock ./
 RUN python3 -m venv /opt/uv \
  && /opt/uv/bin/pip install --no-cache-dir uv==0.13.15 \
  && if [ "$EXTRA" != cpu ]; then set -- --extra "$EXTRA"; fi \
- && /opt/uv/bin/uv sync --frozen --no-dev --no-install-project --extra kubernetes --extra wandb "$@"
+ && /opt/uv/bin/uv sync --frozen --no-dev --no-install-project --extra kubernetes --extra s3 --extra wandb "$@"
 
 COPY README.md LICENSE ./
 COPY install install

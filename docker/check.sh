@@ -38,5 +38,7 @@ container=$(builder from --pull-never localhost/edtrainer)
 test "$(builder run "$container" id -u)" -ne 0
 builder run --env NO_GCE_CHECK=true "$container" edtrainer demo --steps 20
 builder run "$container" test -s runs/demo/model/model.safetensors
+echo "== The clients for Kubernetes, S3 and W&B"
+builder run "$container" python -c "import kubernetes, s3fs, wandb"
 echo "== The doctor, as a user that the image does not know"
 builder run --env NO_GCE_CHECK=true --user 4321:4321 "$container" env XDG_CACHE_HOME=/cache/other edtrainer doctor

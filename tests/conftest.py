@@ -12,6 +12,7 @@ os.environ.update(
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     TPU_SKIP_MDS_QUERY="1",
     NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
     EPATH_USE_TF="0",
     HF_HUB_DISABLE_TELEMETRY="1",
 )

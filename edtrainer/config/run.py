@@ -60,7 +60,7 @@ class RunOptions(Options):
     eval_examples: PathOrName | None = option(
         None, "Where the evaluation's examples are, if not in `examples`."
     )
-    out: str = option(..., "The folder for Format-Serving and model_run, local or gs://.")
+    out: str = option(..., "The folder for Format-Serving and model_run, local, gs:// or s3://.")
     train_splits: Names = option(None, "The splits to train on. Default: train.", min_length=1)
     eval_splits: Names = option(
         None, "The splits to evaluate on; '' for none. Default: eval, or else validation or test."

@@ -93,7 +93,7 @@ class _TrainTarget(ModelRevision):
     )
     out: str = option(
         ...,
-        "The run folder, local or gs://. The same command on the same folder resumes.",
+        "The run folder, local, gs:// or s3://. The same command on the same folder resumes.",
         min_length=1,
         may_change=True,
     )

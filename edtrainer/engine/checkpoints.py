@@ -64,6 +64,9 @@ def _open_manager(folder: Path, **options: Any) -> Any:
                 self.failure = error
                 raise
 
+    if not is_local(folder):  # A bucket cannot rename, and Orbax knows that only of Google's.
+        atomicity = _orbax().options
+        options["options"].atomicity_options = atomicity.AtomicityOptions(atomicity.AtomicityMode.COMMIT_FILE)
     return Manager(address(folder), **options)
 
 

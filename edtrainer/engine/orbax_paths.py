@@ -6,6 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 
+from edtrainer.engine.orbax_s3 import teach_orbax_s3
 from edtrainer.io.checksums import digest
 from edtrainer.io.files import is_local
 
@@ -21,6 +22,8 @@ def _links() -> tempfile.TemporaryDirectory[str]:
 def address(folder: Path) -> str:
     """Return the folder's own path if that is plain, or else a link to it, which is made if it is missing."""
     if not is_local(folder):
+        if str(folder).startswith("s3://"):
+            teach_orbax_s3()
         return str(folder)
     if _TAKEN_LITERALLY.fullmatch(real := os.path.realpath(folder)):
         return real

@@ -17,10 +17,13 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from edtrainer.io.errors import EdtrainerError, RunFailed, UserError
+from edtrainer.io.installing import install_command
+from edtrainer.io.retries import when_hub_answers
 
 if TYPE_CHECKING:  # `--help` imports this module, and must stay quick.
     import numpy as np
 
+_BUCKETS = ("gs://", "s3://")
 _LAST_FILE = "config.json"
 _STAGING = ".edtrainer.partial"
 
@@ -45,11 +48,14 @@ def is_local(path: object) -> bool:
 
 def output_folder(name: str, option: str) -> Path:
     """The path of a folder that is to be written, which need not exist yet."""
-    if is_url(name) and not name.startswith(("gs://", "file://")):
-        raise UserError(f"{option}: {name} cannot be written. Give a local folder or a gs:// URL.")
-    if name.startswith("gs://") and re.search(r"[*?\[]", name):
+    if is_url(name) and not name.startswith((*_BUCKETS, "file://")):
+        raise UserError(f"{option}: {name} cannot be written. Give a local folder, or a gs:// or s3:// URL.")
+    if name.startswith(_BUCKETS) and re.search(r"[*?\[]", name):
         raise UserError(f"{option}: in a bucket, * ? and [ are wildcards. Leave them out of {name}.")
     path = to_path(name)
+    if name.startswith("s3://"):  # Asked for a folder in a bucket that is not there, s3fs would create one.
+        with explained(name, "list its bucket"):
+            filesystem(name).call_s3("list_objects_v2", Bucket=name.split("/")[2], MaxKeys=1)
     if is_local(path):
         nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
         if not nearest.is_dir():
@@ -130,8 +136,9 @@ def move(folder: Path, target: Path) -> None:
             folder.rename(target)
             return
         bucket, source, destination = folder.fs, folder.path, target.path  # type: ignore[attr-defined]
+        move_file = getattr(bucket, "mv_file", bucket.mv)  # gcsfs's copies nothing.
         for name in bucket.find(source):
-            bucket.mv_file(name, destination + name.removeprefix(source))
+            move_file(name, destination + name.removeprefix(source))
 
 
 @contextmanager
@@ -207,16 +214,24 @@ def filesystem(url: str) -> Any:
         _stay_off_metadata_server()
         if os.environ.get("STORAGE_EMULATOR_HOST"):  # A stand-in is never shown real credentials.
             settings = {"token": "anon"}
+    if protocol == "s3" and "amazon" not in (_firmware("sys_vendor") + _firmware("bios_version")).lower():
+        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")  # As for Google's, below.
     try:
         return fsspec.filesystem(protocol, **settings)
     except (ImportError, ValueError) as error:
+        if protocol == "s3":
+            raise UserError(f"{url}: S3 needs the s3 extra. Run `{install_command('s3fs')}`.") from None
         raise UserError(f"{url}: cannot open this kind of URL ({error}).") from None
+
+
+def _firmware(field: str) -> str:
+    file = Path("/sys/class/dmi/id", field)
+    return file.read_text() if file.exists() else ""
 
 
 def _stay_off_metadata_server() -> None:
     """Google's clients look for credentials at a metadata address. Let them only on Google's machines."""
-    vendor = Path("/sys/class/dmi/id/product_name")
-    if not (vendor.exists() and vendor.read_text().startswith("Google")):
+    if not _firmware("product_name").startswith("Google"):
         os.environ.setdefault("NO_GCE_CHECK", "true")
     # The extension asks a second service, over gRPC, what kind of bucket this is. We need only files.
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
@@ -241,6 +256,8 @@ def explained(path: str, action: str) -> Iterator[None]:
 
 def open_binary(path: str) -> IO[bytes]:
     with explained(path, "read this file"):
+        if path.startswith("hf://"):
+            return when_hub_answers(lambda: filesystem(path).open(path, "rb"))
         return filesystem(path).open(path, "rb") if is_url(path) else open(path, "rb")
 
 
