@@ -8,6 +8,7 @@ usage: install.sh [options]
 
   --source PATH|URL   a checkout, a wheel or a git+ URL (default: the checkout that holds this script)
   --extra NAME        cpu, tpu, cuda12 or cuda13 (default: what this machine has)
+  --with NAMES        further extras, as in eval,wandb
   --prefix FOLDER     where everything goes (default: ~/.edtrainer)
   --python VERSION    as in 3.12, or an interpreter's path (default: a suitable one, downloaded if need be)
   --constraints FILE  versions to keep to (default for a checkout: those of its lock file)
@@ -70,6 +71,7 @@ find_uv() {
 
 origin=$(dirname "$0")/..
 extra=
+further=
 prefix=$HOME/.edtrainer
 # TensorFlow has no wheels for newer ones.
 python='>=3.11,<3.15'
@@ -87,6 +89,7 @@ while [ $# -gt 0 ]; do
   case $name in
     --source) origin=$value ;;
     --extra) extra=$value ;;
+    --with) further=$value && continue ;;
     --prefix) prefix=$value ;;
     --python) python=$value ;;
     --constraints) constraints=$value ;;
@@ -97,10 +100,12 @@ done
 
 [ -n "$extra" ] || extra=$(detect_extra)
 case $extra in
-  cpu) extras= ;;
-  tpu | cuda12 | cuda13) extras="[$extra]" ;;
+  cpu) names=$further ;;
+  tpu | cuda12 | cuda13) names=$extra${further:+,$further} ;;
   *) fail "--extra is $extra. Give cpu, tpu, cuda12 or cuda13." ;;
 esac
+case $further in *[!a-z0-9,]*) fail "--with is $further. Give extras as in eval,wandb." ;; esac
+extras=${names:+[$names]}
 case $prefix in /*) ;; *) prefix=$PWD/$prefix ;; esac
 case $origin in
   *://*) ;;
@@ -134,8 +139,10 @@ fi
 if [ -n "$constraints" ]; then
   cat "$constraints"
 elif [ -f "$origin/uv.lock" ]; then
+  set --
+  for name in $(echo "$names" | tr , ' '); do set -- "$@" --extra "$name"; done
   uv export --quiet --project "$origin" --python "$venv/bin/python" --frozen --no-dev --no-emit-project \
-    --no-hashes ${extras:+--extra "$extra"}
+    --no-hashes "$@"
 fi >"$prefix/constraints.new"
 mv "$prefix/constraints.new" "$prefix/constraints.txt"
 case $origin in

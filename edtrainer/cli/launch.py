@@ -1,16 +1,21 @@
 """`edtrainer launch`: run a command on several hosts."""
 
 import importlib
+import tempfile
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from edtrainer.cli.flags import Parser, command_parser, parse
 from edtrainer.config.base import Options
 from edtrainer.config.load import load_options
+from edtrainer.config.training import TrainOptions
+from edtrainer.config.yaml_file import dump_options
 from edtrainer.io.errors import UserError
 from edtrainer.launch import LAUNCHERS
 from edtrainer.launch.command import Command
 
-SUMMARY = "Run a command on many hosts: local processes, TPU VMs or SLURM."
+SUMMARY = "Run a command on many hosts: local processes, TPU VMs, GKE or SLURM."
 
 
 def main(arguments: list[str]) -> int:
@@ -23,7 +28,7 @@ def main(arguments: list[str]) -> int:
             else f"`launch {given.target} {given.action}` runs no command. Leave out what follows `--`."
         )
     words = command[command[:1] == ["edtrainer"] :]
-    return given.handler(given, Command(words, partial(_checked, words)))
+    return given.handler(given, Command(words, partial(_checked, words), _plan))
 
 
 def _parser() -> Parser:
@@ -48,3 +53,14 @@ def _checked(command: list[str]) -> tuple[list[str], Options | None]:
     config, as_json = given.pop("config", None), given.pop("json", False)
     options = load_options(module.OPTIONS, config, given)
     return [name, *["--json"] * as_json], options
+
+
+def _plan(options: TrainOptions, topology: str, reads_data: bool) -> Any:
+    from edtrainer.jobs.plan import plan
+
+    # Those two folders are the workers'.
+    values = options.model_dump(mode="json", exclude_unset=True, exclude={"cache_dir", "store_dir"})
+    length = {"data": values["data"], "epochs": options.epochs or 1} if reads_data else {"steps": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.yaml").write_bytes(dump_options(values).encode())
+        return plan(Path(folder, "train.yaml"), topology=topology, out=f"{folder}/plan.yaml", **length)

@@ -19,14 +19,15 @@ MAX_VALUES = 100_000  # Aliases let a small file expand without bound.
 _FENCED = re.compile(r"\A```\w*(\s.*)```\s*\Z", re.DOTALL)  # As it is copied from a chat or a README.
 
 
-def read_options(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, flag: str, as_text: bool = False) -> Any:
+    """With `as_text`, scalars stay as they were typed."""
     try:
         raw = path.expanduser().read_bytes()
     except OSError as error:
-        raise UserError(f"{path}: cannot read this config file ({error.strerror}). Check --config.") from None
+        raise UserError(f"{path}: cannot read this config file ({error.strerror}). Check {flag}.") from None
     try:
         root = yaml.compose(_FENCED.sub(r"\1", raw.decode(encoding_of(raw))), yaml.SafeLoader)
-        values = {} if root is None else _Reader(path).convert(root)
+        return {} if root is None else _Reader(path, as_text).convert(root)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -37,6 +38,10 @@ def read_options(path: Path) -> dict[str, Any]:
         raise UserError(f"{place}: not valid YAML ({cause}). Check quotes, and indent with spaces.") from None
     except RecursionError:
         raise UserError(f"{path}: values are nested too deeply, or contain themselves.") from None
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    values = read_yaml(path, "--config", as_text=True)
     if not isinstance(values, dict):
         raise UserError(f"{path}: a config file holds `option: value` lines, with a space after the colon.")
     version = values.pop("version", str(VERSION))
@@ -52,8 +57,8 @@ def dump_options(values: Mapping[str, Any]) -> str:
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, as_text: bool) -> None:
+        self.path, self.as_text = path, as_text
         self.values_left = MAX_VALUES
 
     def convert(self, node: yaml.Node) -> Any:
@@ -64,6 +69,8 @@ class _Reader:
             return [self.convert(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node)
+        if not self.as_text and node.tag.endswith((":int", ":float", ":bool")):
+            return yaml.safe_load(node.value)
         return None if node.tag.endswith(":null") else node.value
 
     def mapping(self, node: yaml.MappingNode) -> dict[str, Any]:

@@ -16,6 +16,8 @@ class Command(NamedTuple):
     words: list[str]
     # Finds mistakes now, not after hours in a queue. Returns the words without the options, and the options.
     check: Callable[[], tuple[list[str], Options | None]]
+    # `edtrainer plan` for the options of `train`, a topology, and whether to read the data.
+    plan: Callable[[Any, str, bool], Any]
 
     @property
     def on_this_python(self) -> list[str]:

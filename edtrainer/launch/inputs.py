@@ -13,7 +13,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
 
 # A Hub id or a built-in name, unless it ends as a file's name does.
-_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 _FILE_ENDING = re.compile(
     r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|xlsx|te?xt|md|gz|zst|bz2|xz|jinja|py|ya?ml)$"
 )

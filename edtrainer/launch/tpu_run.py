@@ -1,6 +1,7 @@
 """See a job through on a TPU: create or reuse it, deploy, follow, and start again after a preemption."""
 
 import dataclasses
+import math
 import os
 import shlex
 import tempfile
@@ -8,23 +9,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from edtrainer.io.errors import EdtrainerError, Interrupted, RunFailed, UserError
-from edtrainer.io.terminal import say, warn
+from edtrainer.io.terminal import say
 from edtrainer.launch.endings import overall_status
-from edtrainer.launch.gcloud import GcloudFailed, Request, State, Tpu, call
+from edtrainer.launch.gcloud import Request, State, Tpu
+from edtrainer.launch.guard import Guard
 from edtrainer.launch.job import Job
-from edtrainer.launch.tpu_manage import confirm
+from edtrainer.launch.manage import confirm
+from edtrainer.launch.programs import ATTEMPTS, CallFailed, call, patiently
 from edtrainer.launch.workers import Workers
 
 POLL_SECONDS = 15.0
 # A job ends at the notice of a preemption, some time before the TPU's state shows it.
 SETTLE_SECONDS = 90.0
-ATTEMPTS = 20  # At reaching Google or the workers, in a row, before giving up.
-_STATUSES = {"stopped": Interrupted.exit_status, "lost": 1, "idle": 1}
-
-T = TypeVar("T")
+_STATUSES = {"stopped": Interrupted.exit_status, "expired": Interrupted.exit_status, "lost": 1, "idle": 1}
 
 
 class _Disrupted(Exception):
@@ -36,14 +35,21 @@ class TpuRun:
     tpu: Tpu
     job: Job
     request: Request | None  # None: only use a TPU that exists.
+    guard: Guard
     restarts: int
     detach: bool
     delete_when_done: bool
     agreed: bool  # To all that costs money or deletes.
 
     def __post_init__(self) -> None:
-        self.workers = Workers(self.tpu)
-        self._check_out(bool(self.request and self.request.has_many_hosts))
+        self.workers = Workers(
+            dataclasses.replace(self.tpu, slices=self.request.slices if self.request else 1)
+        )
+        self._is_new = False  # This command created the TPU, and has started nothing on it.
+        self._is_billed = True
+        self._check_out(
+            *((self.request.has_many_hosts, self.request.queued) if self.request else (False, False))
+        )
 
     @property
     def may_recreate(self) -> bool:
@@ -54,18 +60,26 @@ class TpuRun:
         commands = self.tpu.list_commands()
         if self.request:
             commands += [self.tpu.create_command(self.request), *self.tpu.list_commands()]
-        commands += [self.workers.command("report"), *self.workers.deploy_commands()]
+        request = self.request
+        queued_resource = self.tpu.name if request and request.queued else None
+        workers = 2 if request and request.has_many_hosts else 1
+        state = State("ready", "", queued_resource, workers=workers, is_ours=bool(request))
+        commands += [self.workers.command("report"), *self.workers.send_commands(self.guard.arguments(state))]
+        commands += self.workers.start_commands()
         if not self.detach:
             commands.append(self.workers.follow_command())
         if self.delete_when_done:
-            is_queued = self.request and self.request.queued
-            commands.append(self.tpu.delete_command(self.tpu.name if is_queued else None))
+            commands.append(self.tpu.delete_command(queued_resource))
         return commands
 
-    def run(self) -> int:
-        """Returns the job's exit status."""
+    def run(self, check: Callable[[str | None, bool], None]) -> int:
+        """Return the job's exit status. `check` takes the topology, and whether it has many hosts."""
         state = self.tpu.state()
         self._check(state)
+        kind = self.request.accelerator_type if self.request else state.accelerator_type
+        slices = self.workers.tpu.slices
+        has_many_hosts = state.workers > 1 or bool(self.request and self.request.has_many_hosts)
+        check(kind and f"{slices}x" * (slices > 1) + kind, has_many_hosts)
         say(f"Job: {self.job.describe()}")
         # Packed once, before anything is billed, so that a restart has the same code and data.
         with tempfile.TemporaryDirectory() as packed:
@@ -74,7 +88,7 @@ class TpuRun:
             try:
                 state, status = self._see_through(state, Path(packed))
             except BaseException as error:
-                say(self._reminder())
+                self._remind()
                 if isinstance(error, KeyboardInterrupt):
                     raise EdtrainerError(
                         "No longer following. A job that has started goes on; the same command picks it up."
@@ -83,7 +97,7 @@ class TpuRun:
         if status == 0 and self.delete_when_done:
             self._delete(state)
         else:
-            say(self._reminder())
+            self._remind()
         return status
 
     def _check(self, state: State) -> None:
@@ -100,13 +114,18 @@ class TpuRun:
                 f"TPU {name} is a {state.accelerator_type}, not a {self.request.accelerator_type}. "
                 "Choose another name, or leave out --accelerator-type."
             )
+        if self.request and state.phase != "absent" and state.slices != self.request.slices:
+            raise UserError(
+                f"TPU {name} has {state.slices} slice(s). Pass that as --slices, or another name."
+            )
         if self.request and state.queued_resource:
             self.request = dataclasses.replace(self.request, queued=True)
-        self._check_out(state.workers > 1)
+        if not self.request:
+            self.workers = Workers(dataclasses.replace(self.tpu, slices=state.slices))
+        self._check_out(state.workers > 1, bool(state.queued_resource))
 
-    def _check_out(self, has_many_hosts: bool) -> None:
-        out = ((self.job.options or {}).get("out") or "").removeprefix("file://")
-        if not out or "://" in out:
+    def _check_out(self, has_many_hosts: bool, is_queued: bool) -> None:
+        if not (out := self.job.out):
             return
         # Such a path may be a mounted disk. One under this home was a `~` until the shell saw it.
         may_be_mounted = os.path.isabs(out) and not out.startswith(os.path.expanduser("~") + os.sep)
@@ -114,6 +133,9 @@ class TpuRun:
             "the other workers cannot see it": has_many_hosts and not may_be_mounted,
             "a preemption would erase it": self.request and self.request.spot and not may_be_mounted,
             "--delete-when-done would erase it": self.delete_when_done,
+            "the time limit would erase it": is_queued
+            and not has_many_hosts
+            and self.guard.max_hours < math.inf,
             "the end of its container would erase it": self.job.image and os.path.isabs(out),
         }
         for reason, applies in reasons.items():
@@ -126,7 +148,12 @@ class TpuRun:
             plans.append("delete what its last preemption left")
         if self.request and state.phase in ("absent", "preempted"):
             kind = f"{'spot ' * self.request.spot}{self.request.accelerator_type}"
-            plans.append(f"create it as a {kind}, billed until it is deleted")
+            slices = f", in {self.request.slices} slices" * (self.request.slices > 1)
+            plans.append(f"create it as a {kind}{slices}, billed until it is deleted")
+            if self.guard.keep_hours < math.inf:
+                plans.append(f"delete it {self.guard.keep_hours:g} hours after a failure")
+        if self.guard.max_hours < math.inf:
+            plans.append(f"stop the job and delete it after {self.guard.max_hours:g} hours")
         if self.may_recreate:
             plans.append(f"delete and create it again after a preemption, up to {self.restarts} times")
         if self.delete_when_done:
@@ -141,7 +168,10 @@ class TpuRun:
         for restart in range(self.restarts + 1):
             try:
                 state = self._wait_until_ready(state)
-                self._start(packed)
+                if self.guard.seconds_left() <= 0:
+                    self._is_billed = not self.guard.at_time_limit(state)
+                    return state, Interrupted.exit_status
+                self._start(packed, state)
                 return state, 0 if self.detach else self._follow(state)
             except _Disrupted as disruption:
                 say(str(disruption))
@@ -150,7 +180,7 @@ class TpuRun:
                 break
             say(f"Restart {restart + 1} of at most {self.restarts}.")
             if state.phase == "preempted":
-                _patiently(lambda: self._create(self.tpu.state()))
+                patiently(lambda: self._create(self.tpu.state()))
                 state = self._state()
         raise Interrupted("Not starting again (see --spot and --restarts). The same command resumes the run.")
 
@@ -162,6 +192,7 @@ class TpuRun:
         if state.phase in ("absent", "preempted"):
             say(f"Creating TPU {self.tpu.name}.")
             call(self.tpu.create_command(self.request))
+            self._is_new = True
 
     def _delete(self, state: State) -> None:
         say(f"Deleting TPU {self.tpu.name}.")
@@ -180,7 +211,7 @@ class TpuRun:
             raise RunFailed(f"TPU {self.tpu.name} cannot run the job: {state.description}.")
         return state
 
-    def _start(self, packed: Path) -> None:
+    def _start(self, packed: Path, state: State) -> None:
         try:
             running = [report.job for report in self.workers.report().values() if report.state == "running"]
             if set(running) - {self.job.id}:
@@ -191,9 +222,12 @@ class TpuRun:
             if running:
                 say("This job is running already.")
             else:
-                self.workers.deploy(packed)
-        except GcloudFailed:
+                self.guard.hear(self.workers.send(packed, self.guard.arguments(state)), state)
+                self.workers.start()
+            self._is_new = False
+        except CallFailed:
             self._raise_if_disrupted()
+            self._is_billed = not self.guard.after_failure(state, self._is_new)
             raise
 
     def _follow(self, state: State) -> int:
@@ -203,7 +237,12 @@ class TpuRun:
             states = {report.state for report in reports.values()}
             reached_all = len(reports) >= max(state.workers, 1)
             if reached_all and "running" not in states:
-                return self._outcome(states)
+                status = self._outcome(states)
+                if "expired" in states:
+                    self._is_billed = not self.guard.at_time_limit(state)
+                elif status and "stopped" not in states:
+                    self._is_billed = not self.guard.after_failure(state, is_new=False)
+                return status
             self._wait_until_ready(self._state())
             misses = 0 if reached_all else misses + 1
             if misses == ATTEMPTS:
@@ -216,7 +255,7 @@ class TpuRun:
 
     def _outcome(self, states: set[str]) -> int:
         status = overall_status([_STATUSES.get(state) or int(state) for state in states])
-        if status in (0, UserError.exit_status) or "stopped" in states:
+        if status in (0, UserError.exit_status) or states & {"stopped", "expired"}:
             return status
         if self.may_recreate:
             self._raise_if_disrupted()
@@ -234,24 +273,15 @@ class TpuRun:
             raise _Disrupted(f"TPU {self.tpu.name} is back.")
 
     def _state(self) -> State:
-        return _patiently(self.tpu.state)
+        return patiently(self.tpu.state)
 
-    def _reminder(self) -> str:
-        return f"A TPU is billed for as long as it exists. To delete this one: {self._sibling('delete')}"
+    def _remind(self) -> None:
+        if self._is_billed:
+            say(f"A TPU is billed for as long as it exists. To delete this one: {self._sibling('delete')}")
 
     def _sibling(self, action: str) -> str:
-        project = ["--project", self.tpu.project] if self.tpu.project else []
+        flags = ["--project", self.tpu.project] if self.tpu.project else []
+        flags += ["--internal-ip"] * self.tpu.internal_ip + ["--tunnel-through-iap"] * self.tpu.iap
         return shlex.join(
-            ["edtrainer", "launch", "tpu", action, self.tpu.name, "--zone", self.tpu.zone, *project]
+            ["edtrainer", "launch", "tpu", action, self.tpu.name, "--zone", self.tpu.zone, *flags]
         )
-
-
-def _patiently(action: Callable[[], T]) -> T:
-    """A run of days must outlast a network that drops, or a zone that is full, for some minutes."""
-    for _ in range(ATTEMPTS - 1):
-        try:
-            return action()
-        except GcloudFailed as error:
-            warn(f"{error}\nTrying again.")
-            time.sleep(POLL_SECONDS)
-    return action()

@@ -15,7 +15,7 @@ report() {
     state=running
   elif [ -e "$job/status" ]; then
     state=$(cat "$job/status")
-    if [ "$state" != 0 ] && [ -e "$job/stopped" ]; then state=stopped; fi
+    if [ "$state" != 0 ] && [ -e "$job/stopped" ]; then state=$(cat "$job/stopped"); fi
   elif [ -e "$job/started" ]; then
     state=lost
   else
@@ -39,7 +39,7 @@ prepare() {
     sudo docker pull --quiet "$image"
   else
     sh "$job/install.sh" --source "$job"/*.whl --extra tpu --python "$(cat "$job/python")" \
-      --constraints "$job/constraints.txt" --prefix "$home"
+      --with "$(cat "$job/extras")" --constraints "$job/constraints.txt" --prefix "$home"
   fi
 }
 
@@ -88,7 +88,7 @@ follow() {
 
 stop() {
   if is_running; then
-    touch "$job/stopped"
+    echo "$2" >"$job/stopped"
     if [ -e "$job/image" ]; then
       sudo docker kill --signal TERM edtrainer >/dev/null || true
     else
@@ -99,11 +99,55 @@ stop() {
   report
 }
 
+# Start keep_watch with these arguments, and say whether it could end the billing, and what the disk holds.
+guard() {
+  if [ -e "$job/writes-to-disk" ]; then touch "$home/holds-results"; fi
+  disk=empty rights=denied
+  if [ -e "$home/holds-results" ]; then disk=results; fi
+  if is_first_worker && eval "$5" >/dev/null 2>&1; then rights=allowed; fi
+  setsid nohup sh "$job/worker.sh" keep_watch "$@" </dev/null >"$job/guard.log" 2>&1 &
+  echo "edtrainer-guard $rights $disk"
+}
+
+is_first_worker() {
+  case $(hostname) in *-w-0) ;; *) return 1 ;; esac
+}
+
+# End the billing $1 seconds after the job has failed, or $2 seconds from now, giving it $3 seconds to save.
+# It looks every $4 seconds. $6 is the command that deletes the TPU, and $7 the one for a disk with results.
+keep_watch() {
+  echo $$ >"$job/guard"
+  busy=$(date +%s)
+  deadline=$((busy + $2))
+  while sleep "$4"; do
+    # The next job brings a guard of its own.
+    [ "$(cat "$job/guard")" = $$ ] || return 0
+    now=$(date +%s) patience=$1
+    case $(report | cut -d ' ' -f 3) in
+      running | 0 | stopped) busy=$now ;;
+      # It is being installed, or the launcher may start it again.
+      idle | lost | 75) patience=$(($1 + 3600)) ;;
+    esac
+    if [ -n "$(find "$HOME" -maxdepth 1 -name edtrainer-job.tar -mmin -5)" ]; then busy=$now; fi
+    if [ "$now" -ge "$deadline" ]; then
+      stop "$3" expired
+      # The other workers finish too, and a launcher that follows the job sees how it ended.
+      sleep "$4" && sleep "$4"
+      break
+    fi
+    if [ $((now - busy)) -gt "$patience" ]; then break; fi
+  done
+  if [ -e "$home/holds-results" ]; then release=$7; else release=$6; fi
+  while is_first_worker && [ "$(cat "$job/guard")" = $$ ] && ! eval "$release"; do sleep 300; done
+}
+
 case $1 in
   report) report ;;
   prepare) prepare ;;
   start) start ;;
   supervise) eval "supervise $(cat "$job/arguments")" ;;
   follow) follow "$2" ;;
-  stop) stop "$2" ;;
+  stop) stop "$2" stopped ;;
+  guard) shift && guard "$@" ;;
+  keep_watch) shift && keep_watch "$@" ;;
 esac

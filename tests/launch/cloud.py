@@ -22,7 +22,7 @@ for last; do :; done
 echo "$*" >>"$CLOUD/uv-calls"
 case $1 in
   venv) mkdir -p "$last/bin" && ln -s /bin/true "$last/bin/python" ;;
-  pip) cp "$CLOUD/edtrainer" venv/bin/ && cp "${last%'[tpu]'}" "$HOME/installed.whl" ;;
+  pip) cp "$CLOUD/edtrainer" venv/bin/ && cp "${last%'['*}" "$HOME/installed.whl" ;;
 esac
 """
 
@@ -37,6 +37,11 @@ def wait_for(condition, seconds=30):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+def _changes(calls):
+    actions = (call[call.index("tpus") + 1 :][:2] for call in calls if "tpus" in call)
+    return [" ".join(action) for action in actions if action[1] in ("create", "delete", "stop")]
 
 
 class Programs:
@@ -54,15 +59,16 @@ class Cloud:
         self._threads = ThreadPoolExecutor()
         (folder / "state").write_text(json.dumps({"node": None, "queued": None}))
         programs.add("gcloud", f'exec {PYTHON} -IS {shlex.quote(str(STAND_INS / "gcloud.py"))} "$@"')
-        programs.add("hostname", 'echo "t1v-n-1234-w-$WORKER"')
+        programs.add("hostname", 'echo "t1v-n-$((WORKER / 2))-w-$((WORKER % 2))"')
         programs.add("uv", UV)
         self.set_job(f'exec {PYTHON} -IS {shlex.quote(str(STAND_INS / "job.py"))} "$@"')
 
     def set_job(self, script):
         Programs(self.folder).add("edtrainer", script)
 
-    def launch(self, action, *arguments):
-        return main(["launch", "tpu", action, "pod", "--zone", "us-east5-b", *map(str, arguments)])
+    def launch(self, action, *arguments, checks=False):
+        flags = ["--zone", "us-east5-b", *["--no-checks"] * (action == "run" and not checks)]
+        return main(["launch", "tpu", action, "pod", *flags, *map(str, arguments)])
 
     def launch_meanwhile(self, action, *arguments):
         return self._threads.submit(self.launch, action, *arguments)
@@ -81,7 +87,11 @@ class Cloud:
 
     @property
     def changes(self):
-        return [" ".join(call[3:5]) for call in self.calls if {"create", "delete"} & set(call[4:5])]
+        return _changes(self.calls)
+
+    @property
+    def changes_by_workers(self):
+        return _changes(map(json.loads, self.lines("calls-by-workers")))
 
     @property
     def starts(self):
@@ -126,5 +136,7 @@ class Cloud:
         with self.state() as state:
             state.update(node=None, queued=None)
             self.signal_jobs(signal.SIGKILL)
+            for job in self.jobs:
+                (job / "guard").unlink(missing_ok=True)
         (self.folder / "offline").unlink(missing_ok=True)
         self._threads.shutdown()

@@ -1,11 +1,13 @@
 """The launcher from end to end, against a stand-in gcloud that runs the remote commands here."""
 
 import io
+import os
 import random
 import shlex
 import signal
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 import yaml
 
@@ -27,13 +29,16 @@ def test_every_worker_gets_the_code_the_config_and_the_data_and_the_token_stays_
     cloud, monkeypatch, capsys
 ):
     token = "hf_s3cret 'with' $ odd=signs"
-    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setenv("MY_TOKEN", token)
+    Path(huggingface_hub.constants.HF_TOKEN_PATH).write_text("hf_s3cret_login\n")
+    Path(os.environ["NETRC"]).write_text("machine api.wandb.ai login user password s3cret-key")
     Path("my rows.jsonl").write_text('{"text": "hello"}')
     Path("run.yaml").write_text("model: owner/model\ndata: my rows.jsonl\noptimizer: {lr: 1e-5}\nsteps: 3")
+    flags = (*POD, "--env", "MY_TOKEN")
     command = ("--", "train", "--config", "run.yaml", "--steps", 7, "--out", "gs://bucket/run")
     cloud.end_jobs_with(0)
 
-    assert cloud.launch("run", *POD, "--env", "HF_TOKEN", *command) == 0
+    assert cloud.launch("run", *flags, *command, "--tracking.wandb", "mine") == 0
 
     assert [start["environment"]["WORKER"] for start in cloud.starts] in (["0", "1"], ["1", "0"])
     for start in cloud.starts:
@@ -41,8 +46,9 @@ def test_every_worker_gets_the_code_the_config_and_the_data_and_the_token_stays_
         assert start["files"]["my rows.jsonl"] == '{"text": "hello"}'
         config = yaml.safe_load(start["files"]["launch.yaml"])
         assert (config["steps"], config["optimizer"], config["data"]) == (7, {"lr": 1e-5}, "my rows.jsonl")
-        assert start["environment"]["HF_TOKEN"] == token
-    assert sum(call.endswith(".whl[tpu]") for call in cloud.lines("uv-calls")) == 2
+        logins = [start["environment"][name] for name in ("MY_TOKEN", "HF_TOKEN", "WANDB_API_KEY")]
+        assert logins == [token, "hf_s3cret_login", "s3cret-key"]
+    assert sum(call.endswith(".whl[tpu,wandb]") for call in cloud.lines("uv-calls")) == 2
     shown = capsys.readouterr().err
     for line in ("[worker 0] step 1 \\x1b[2J", "[worker 1] last words, with no line break", "tpu delete pod"):
         assert shown.count(line) == 1
@@ -70,10 +76,38 @@ def test_a_dry_run_calls_nothing_and_prints_what_a_real_run_calls(cloud, capsys)
     assert cloud.launch("run", *flags, "--delete-when-done", *TRAIN) == 0
     assert printed == cloud.calls
     assert shlex.join(printed[2]) == (
-        "gcloud compute tpus tpu-vm create pod --accelerator-type=v5litepod-8 --spot '--labels=a=b c' "
-        "--version=v2-alpha-tpuv5-lite --zone=us-east5-b --project=mine --quiet"
+        "gcloud compute tpus tpu-vm create pod --accelerator-type=v5litepod-8 '--description=Created by "
+        "edtrainer' --spot '--labels=a=b c' --version=v2-alpha-tpuv5-lite --zone=us-east5-b --project=mine "
+        "--quiet"
     )
     assert cloud.changes == ["tpu-vm create", "tpu-vm delete"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "created"),
+    [
+        (["--reserved"], "compute tpus tpu-vm create pod --reserved"),
+        (["--reservation=ours"], "alpha compute tpus tpu-vm create pod --reservation=ours"),
+        (["--slices=4"], "compute tpus queued-resources create pod --node-count=4"),
+        (
+            ["--flex-start", "--max-hours=2"],
+            "alpha compute tpus queued-resources create pod --provisioning-model=flex-start "
+            "--max-run-duration=9000s --node-id=pod",
+        ),
+        (
+            ["--spot", "--queued", "--autocheckpoint"],
+            "alpha compute tpus queued-resources create pod --spot --autocheckpoint-enabled "
+            "--provisioning-model=spot --node-id=pod",
+        ),
+    ],
+)
+def test_each_flag_goes_to_the_release_track_that_has_it(cloud, capsys, flags, created):
+    assert cloud.launch("run", *POD, *flags, "--tunnel-through-iap", "--dry-run", *TRAIN) == 0
+    commands = [shlex.split(line)[1:] for line in capsys.readouterr().out.splitlines()]
+    usual = ("--accelerator-type", "--description", "--version", "--runtime-version", "--zone", "--quiet")
+    assert " ".join(word for word in commands[2] if not word.startswith(usual)) == created
+    way = "compute tpus queued-resources" if "--slices=4" in flags else "alpha compute tpus tpu-vm"
+    assert all(" ".join(each).startswith(way) and "--tunnel-through-iap" in each for each in commands[5:])
 
 
 @pytest.mark.parametrize(("group", "notice"), [("tpu-vm", False), ("queued-resources", True)])
@@ -118,7 +152,7 @@ def test_a_job_that_a_reboot_or_a_signal_ended_starts_again_on_the_same_tpu(clou
 
 @pytest.mark.parametrize("status", [1, 2])
 @pytest.mark.slow
-def test_a_job_that_fails_is_not_run_again_and_its_tpu_is_kept(cloud, monkeypatch, status):
+def test_a_job_that_fails_is_not_run_again_at_once(cloud, monkeypatch, status):
     monkeypatch.setattr(tpu_run, "SETTLE_SECONDS", 0)
     cloud.end_jobs_with(status)
     assert cloud.launch("run", *ONE_VM, "--spot", "--delete-when-done", *TRAIN) == status
@@ -164,6 +198,20 @@ def test_a_detached_job_can_be_seen_picked_up_stopped_and_deleted(cloud, capsys)
 
 
 @pytest.mark.slow
+def test_every_worker_of_every_slice_runs_the_job_and_is_found_again_by_name(cloud, capsys):
+    launcher = running(cloud, *POD, "--slices", 2, count=4)
+    assert cloud.launch("status") == 0
+    workers = [f"t1v-n-{number // 2}-w-{number % 2}: running" for number in range(4)]
+    assert capsys.readouterr().out.splitlines() == [
+        "TPU pod: 2 x v6e-16, READY, queued resource ACTIVE",
+        *workers,
+    ]
+    assert cloud.launch("run", *POD, *TRAIN) == 2 and "has 2 slice(s)" in capsys.readouterr().err
+    assert (cloud.launch("stop"), launcher.result(30), cloud.launch("delete", "--yes")) == (0, 75, 0)
+    assert cloud.changes == ["queued-resources create", "queued-resources delete"]
+
+
+@pytest.mark.slow
 def test_a_second_job_keeps_the_first_ones_results_but_not_its_inputs(cloud):
     Path("old.txt").write_text("input")
     cloud.end_jobs_with(0)
@@ -194,7 +242,7 @@ def test_an_image_is_pulled_and_run_in_place_of_an_install(cloud, programs, monk
     launcher = running(cloud, *ONE_VM, "--image", image, "--env", "HF_TOKEN")
     assert (cloud.launch("stop"), launcher.result(30)) == (0, 75)
     assert [call.split()[0] for call in cloud.lines("docker-calls")] == ["pull", "run", "kill"]
-    assert ["gcloud", "auth", "configure-docker", "us-docker.pkg.dev", "--quiet"] in cloud.calls
+    assert '"auth", "configure-docker", "us-docker.pkg.dev"' in str(cloud.lines("calls-by-workers"))
     assert cloud.starts[0]["environment"]["HF_TOKEN"] == "s3cret"
     assert "s3cret" not in str(cloud.lines("docker-calls")) and cloud.lines("uv-calls") == []
 
@@ -236,6 +284,11 @@ def test_nothing_is_created_without_a_yes(cloud, monkeypatch, capsys, answer, ch
         (("--accelerator-type", "h100", *TRAIN), "as in v6e-16"),
         (("--spot", *TRAIN), "Add --accelerator-type"),
         (("--zone", "us-east5", *TRAIN), "not a zone"),
+        ((*POD, "--spot", "--flex-start", *TRAIN), "different kinds of capacity"),
+        ((*POD, "--flex-start", "--max-hours", 200, *TRAIN), "168 hours at most"),
+        ((*ONE_VM, "--flex-start", *TRAIN, "--out", "runs/a"), "the time limit would erase it"),
+        ((*POD, "--max-hours", "nan", *TRAIN), "not a number of hours"),
+        (("--slices", 2, *TRAIN), "Add --accelerator-type"),
         (TRAIN, "pass --accelerator-type to create it"),
     ],
 )

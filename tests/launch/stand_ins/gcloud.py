@@ -12,16 +12,19 @@ import sys
 from pathlib import Path
 
 CLOUD = Path(os.environ["CLOUD"])
-CREATING = {"accelerator-type", "spot", "reserved", "network", "labels"}
+CREATING = {"accelerator-type", "spot", "reserved", "network", "labels", "description"}
 FLAGS = {
     "tpu-vm list": {"format"},
     "tpu-vm create": {"version", *CREATING},
     "tpu-vm delete": set(),
+    "tpu-vm stop": set(),
     "tpu-vm ssh": {"worker", "command", "ssh-flag", "internal-ip"},
     "tpu-vm scp": {"worker", "scp-flag", "internal-ip"},
     "queued-resources list": {"format"},
-    "queued-resources create": {"runtime-version", "node-id", *CREATING},
+    "queued-resources create": {"runtime-version", "node-id", "node-count", *CREATING},
     "queued-resources delete": {"force"},
+    "queued-resources ssh": {"node", "worker", "command", "ssh-flag", "tunnel-through-iap"},
+    "queued-resources scp": {"node", "worker", "scp-flag", "tunnel-through-iap"},
 }
 
 
@@ -29,15 +32,16 @@ def fail(message):
     sys.exit(f"ERROR: (gcloud) {message}")
 
 
-def add_node(state, name, kind):
-    workers = 2 if int(kind.rpartition("-")[2]) > 8 else 1
+def add_node(state, name, settings, slices=1):
+    workers = 2 if int(settings["acceleratorType"].rpartition("-")[2]) > 8 else 1
+    state["slices"] = slices
     state["node"] = {
         "name": f"projects/p/locations/z/nodes/{name}",
         "state": "READY",
-        "acceleratorType": kind,
+        **settings,
         "networkEndpoints": [{"ipAddress": "127.0.0.1"}] * workers,
     }
-    for worker in range(workers):
+    for worker in range(workers * slices):
         (CLOUD / "workers" / str(worker)).mkdir(parents=True)
 
 
@@ -48,8 +52,13 @@ def remove_node(state):
 
 def manage(state, action, names, flags):
     node, queued = state["node"], state["queued"]
-    if action == "tpu-vm list":
+    settings = {"acceleratorType": flags.get("accelerator-type"), "description": flags.get("description")}
+    if action == "tpu-vm list" and node and state["slices"] > 1:
+        print(json.dumps([node | {"name": f"{node['name']}-{number}"} for number in range(state["slices"])]))
+    elif action == "tpu-vm list":
         print(json.dumps([node] if node else []))
+    elif action == "tpu-vm stop":
+        node["state"] = "STOPPED"
     elif action == "queued-resources list":
         print(json.dumps([queued] if queued else []))
         # Each look finds the request a step further on.
@@ -60,7 +69,8 @@ def manage(state, action, names, flags):
         elif queued and queued["state"]["state"] == "PROVISIONING":
             queued["state"]["state"] = "ACTIVE"
             spec = queued["tpu"]["nodeSpec"][0]
-            add_node(state, spec["nodeId"], spec["node"]["acceleratorType"])
+            slices = spec.get("multisliceParams", {}).get("nodeCount", 1)
+            add_node(state, spec.get("nodeId") or queued["name"].rpartition("/")[2], spec["node"], slices)
     elif action.endswith("create") and (node or queued):
         fail("ALREADY_EXISTS")
     elif action == "tpu-vm create" and (CLOUD / "full").exists():
@@ -68,10 +78,14 @@ def manage(state, action, names, flags):
         fail("There is no more capacity in the zone.")
     elif action == "tpu-vm create":
         assert flags["version"]
-        add_node(state, names[0], flags["accelerator-type"])
+        add_node(state, names[0], settings)
     elif action == "queued-resources create":
         assert flags["runtime-version"]
-        spec = {"nodeId": flags["node-id"], "node": {"acceleratorType": flags["accelerator-type"]}}
+        spec = {"node": settings}
+        if "node-count" in flags:
+            spec["multisliceParams"] = {"nodeCount": int(flags["node-count"])}
+        else:
+            spec["nodeId"] = flags["node-id"]
         state["queued"] = {
             "name": f"projects/p/locations/z/queuedResources/{names[0]}",
             "state": {"state": "WAITING_FOR_RESOURCES"},
@@ -91,9 +105,11 @@ def manage(state, action, names, flags):
 def on_workers(node, action, names, flags):
     if not node or node["state"] != "READY":
         fail("this TPU is not usable")
-    assert flags["worker"] == "all"
+    if (CLOUD / "firewall").exists():
+        fail("[/usr/bin/ssh] exited with return code [255].")
+    assert flags["worker"] == flags.get("node", "all") == "all"
     homes = sorted((CLOUD / "workers").iterdir())
-    if action == "tpu-vm scp":
+    if action.endswith("scp"):
         for home in homes:
             shutil.copy(names[0], home / names[1].partition(":")[2])
         return 0
@@ -115,10 +131,13 @@ def on_workers(node, action, names, flags):
 
 
 def main(arguments):
-    with (CLOUD / "calls").open("a") as calls:
+    on_worker = "WORKER" in os.environ
+    with (CLOUD / ("calls-by-workers" if on_worker else "calls")).open("a") as calls:
         calls.write(json.dumps(["gcloud", *arguments]) + "\n")
     if arguments[:2] == ["auth", "configure-docker"]:
         return 0
+    if on_worker and (CLOUD / "no-rights").exists():
+        fail("PERMISSION_DENIED")
     assert arguments[:2] == ["compute", "tpus"]
     action = " ".join(arguments[2:4])
     names = [word for word in arguments[4:] if not word.startswith("--")]
