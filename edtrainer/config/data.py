@@ -215,7 +215,7 @@ class PrepareDataOptions(DataOptions, ModelRevision):
     )
     add_tokens: AddedTokens = option_of(TuningOptions, "add_tokens")
     samples: int = option(3, "Examples to show, with their targets marked.", ge=0)
-    run: str | None = option(None, "A run folder: show the batch of its `step`, with files and lines.")
+    run: PathOrName | None = option(None, "A run folder: show the batch of its `step`, with files and lines.")
     step: int | None = option(None, "With `run`: the step whose batch to show.", ge=1)
 
     @model_validator(mode="after")
