@@ -69,6 +69,17 @@ class Settings:
             self.refuse(name, f"Implemented: {', '.join(json.dumps(each) for each in implemented)}.")
         return value
 
+    def fixed(self, **implemented: Any) -> None:
+        """Refuse any other value of these settings. They may be absent."""
+        for name, value in implemented.items():
+            self.choice(name, [value], value)
+
+    def layer_numbers(self, name: str, default: list[int]) -> list[int]:
+        layers = self.get(name, default)
+        if not isinstance(layers, list) or any(type(layer) is not int for layer in layers):
+            self.invalid(name, "a list of layers' numbers")
+        return layers
+
     def group(self, name: str) -> "Settings":
         values = self.get(name, {})
         if not isinstance(values, dict):

@@ -224,8 +224,9 @@ FAMILIES |= multimodal(
     audio_config={"audio_embed_dim": 8},
 )
 
-# The mesh axes that a type refuses by name.
-REFUSED_AXES: dict[str, set[str]] = {}
+# Between them these have every kind of block and matrix. Only they compile a step of QLoRA.
+EVERY_BLOCK = {"gpt2", "phi3", "gpt_oss", "deepseek_v3", "qwen3_5", "qwen3_next", "lfm2", "nemotron_h"}
+EVERY_BLOCK |= {"gemma4", "gemma4_text"}
 # transformers' other kernels take no such sizes.
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 

@@ -16,7 +16,7 @@ from edtrainer.models.families import read_architecture
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.pretrained.source import ModelSource
 from tests.helpers import TINY, mesh_of, noisy_params, packed_batch, write_config
-from tests.models.families import FAMILIES, transformers_model
+from tests.models.families import EVERY_BLOCK, FAMILIES, transformers_model
 
 
 def one_document(tokens):
@@ -47,6 +47,15 @@ def test_the_balancing_loss_is_the_same_sharded_and_in_micro_batches():
 
 def test_every_type_has_a_tiny_model():
     assert FAMILIES.keys() == families.FAMILIES.keys()
+
+
+def test_the_types_that_compile_qlora_have_every_block_and_every_matrix():
+    def parts(names):
+        models = [read_architecture(FAMILIES[name], name) for name in names]
+        blocks = {type(block) for model in models for layer in model.config.blocks for block in layer}
+        return blocks, {name for model in models for name, w in model.weights.items() if w.role == "matrix"}
+
+    assert parts(EVERY_BLOCK) == parts(FAMILIES)
 
 
 @pytest.mark.reference
@@ -88,25 +97,54 @@ def test_the_manuals_outside_family_is_found_by_its_entry_point_and_is_right(tmp
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
-        ("qwen2", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("qwen2", {"layer_types": ["linear_attention"] * 3}, None),
         ("qwen3", {"layer_types": ["sliding_attention"] * 3}, "sliding_window"),
-        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters"),
-        ("phi3", {"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
+        ("gemma2", {"use_bidirectional_attention": True}, None),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, None),
+        ("phi3", {"partial_rotary_factor": 0.4}, None),
         ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
-        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
-        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
-        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
-        ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 16}}}, "per_layer_config"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, None),
+        ("mixtral", {"router_jitter_noise": 0.1}, None),
+        ("mixtral", {"num_experts_per_tok": 5}, None),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, None),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, None),
+        ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 16}}}, None),
         ("gemma4_text", {"per_layer_config": {"2": {"sliding_window": 3}}}, "2.sliding_window"),
-        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
-        ("qwen3_moe", {"mlp_only_layers": "1"}, "mlp_only_layers"),
+        ("smollm3", {"no_rope_layers": [1]}, None),
+        ("qwen3_moe", {"mlp_only_layers": "1"}, None),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"]}, None),
+        ("qwen3_5_text", {"linear_num_value_heads": 6}, None),
+        ("qwen3_5_text", {"attn_output_gate": False}, None),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, None),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}, None),
+        ("lfm2", {"full_attn_idxs": 2}, None),
+        ("lfm2", {"block_use_swiglu": False}, None),
+        ("nemotron_h", {"hybrid_override_pattern": "MX"}, None),
+        ("nemotron_h", {"layers_block_type": ["mamba", ["moe"]]}, None),
+        ("nemotron_h", {"num_hidden_layers": 3}, None),
+        ("nemotron_h", {"mamba_num_heads": 6}, None),
+        ("nemotron_h", {"time_step_limit": [1, 0]}, None),
+        ("deepseek_v3", {"scoring_func": "softmax"}, None),
+        ("deepseek_v3", {"topk_method": "greedy"}, None),
+        ("deepseek_v3", {"moe_layer_freq": 2}, None),
+        ("deepseek_v3", {"n_group": 7}, None),
+        ("deepseek_v3", {"topk_group": 5}, None),
+        ("deepseek_v3", {"num_experts_per_tok": 7}, None),
+        ("deepseek_v3", {"num_key_value_heads": 2}, None),
+        ("deepseek_v3", {"qk_rope_head_dim": 5}, None),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "compressed-tensors"}}, None),
+        (
+            "deepseek_v3",
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 0]}},
+            None,
+        ),
+        ("glm4_moe_lite", {"first_k_dense_replace": 2, "mlp_layer_types": None}, None),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, None),
+        ("gpt_oss", {"hidden_act": "gelu"}, None),
     ],
 )
 def test_what_a_family_does_not_implement_is_refused_by_name(name, change, named):
-    with pytest.raises(UserError, match=named):
+    with pytest.raises(UserError, match=named or f"config.json: {next(iter(change))}"):
         read_architecture(FAMILIES[name] | change, "config.json")
 
 

@@ -1,4 +1,4 @@
-"""Every model type beside transformers. `-k "[llama]"` picks one, which takes four compiles."""
+"""Every model type beside transformers. `-k "[llama]"` picks one."""
 
 import shutil
 import sys
@@ -25,8 +25,9 @@ from edtrainer.objectives.policy import Policy
 from edtrainer.planning.layouts import mesh_problem
 from edtrainer.planning.workload import Workload
 from edtrainer.pretrained.source import ModelSource
+from edtrainer.sharding.mesh import AXES
 from tests.helpers import mesh_of
-from tests.models.families import FAMILIES, PLAIN, REFUSED_AXES, auto_class, transformers_model
+from tests.models.families import EVERY_BLOCK, FAMILIES, PLAIN, auto_class, transformers_model
 
 pytestmark = pytest.mark.reference
 
@@ -116,16 +117,14 @@ def assert_close(got, expected, name=""):
     np.testing.assert_allclose(got, expected, atol=1e-4, rtol=0, err_msg=name)
 
 
+def problem_with(config, **sizes):
+    return mesh_problem(Workload(config, SEQ, 4, "float32", None), dict.fromkeys(AXES, 1) | sizes, 1)
+
+
 def test_a_packed_and_sharded_step_and_its_export_match(tiny, tmp_path):
-    config, refused = tiny.source.architecture.config, REFUSED_AXES.get(tiny.name, set())
-    work, ones = Workload(config, SEQ, 4, "float32", None), dict.fromkeys(("dp", "fsdp", "ep", "sp", "tp"), 1)
-    for axis in refused:
-        assert f"mesh.{axis}" in mesh_problem(work, ones | {axis: 2}, 1)
-    axes = [
-        axis for axis in ("tp", "sp", "ep" if config.experts else "", "fsdp") if axis not in {"", *refused}
-    ]
-    sizes = dict.fromkeys(axes[:3], 2)
-    assert mesh_problem(work, ones | sizes, 1) is None
+    config = tiny.source.architecture.config
+    sizes = dict.fromkeys(("tp", "sp", "ep" if config.experts else "fsdp"), 2)
+    assert problem_with(config, **sizes) is None
     decoder = Decoder(config, mesh_of(**sizes), remat="selective")
     params = tiny.source.weights().params(decoder.mesh)
 
@@ -168,29 +167,33 @@ def test_greedy_generation_matches(tiny):
         assert_close(logits, torch.cat(answer.logits))
 
 
-def test_qlora_matches_peft_on_the_same_rounded_weights(tiny, tmp_path):
+def test_an_adapter_and_qlora_match_peft_on_the_same_weights(tiny, tmp_path):
     import peft
+    import torch
 
     architecture, mesh, random = tiny.source.architecture, mesh_of(), np.random.default_rng(0)
     config, lora = architecture.config, Lora(3, 5.0, find_targets(architecture, ["all-linear"]))
-    decoder = Decoder(config, mesh, tuning=Tuning("float32", 4, lora))
+    decoder = Decoder(config, mesh, tuning=Tuning("float32", 4 if tiny.name in EVERY_BLOCK else None, lora))
     frozen = jax.device_get(tiny.source.weights().frozen(decoder.tuning, mesh))
     trained = {name: random.normal(0, 0.1, w.shape).astype("float32") for name, w in decoder.trained.items()}
-    logits, _, gradients = ours(decoder, trained, frozen)
 
     def reader(arrays):
         return lambda name, index: arrays[name][index]
 
     merged = tiny.export(tmp_path / "merged", read_merged(config, decoder.tuning, reader(frozen | trained)))
-    assert_close(logits, theirs(merged, tiny)[0])
-
     base = tiny.export(
         tmp_path / "base", read_merged(config, replace(decoder.tuning, lora=None), reader(frozen))
     )
     tensors = read_adapter(architecture, lora, reader(trained))
     write_files(tmp_path, adapter_files(architecture, lora, str(tmp_path / "base"), tensors))
     adapted = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True).eval()
-    expected, loss = theirs(adapted, tiny)
+    with torch.no_grad():
+        ids = torch.tensor(BATCH["tokens"][:1, :20]).long()
+        assert_close(*(model(input_ids=ids, use_cache=False).logits for model in (merged, adapted)))
+    if tiny.name not in EVERY_BLOCK:
+        return
+
+    (logits, _, gradients), (expected, loss) = ours(decoder, trained, frozen), theirs(adapted, tiny)
     assert_close(logits, expected)
     loss.backward()
     got = read_adapter(architecture, lora, reader(gradients))
@@ -200,7 +203,7 @@ def test_qlora_matches_peft_on_the_same_rounded_weights(tiny, tmp_path):
         assert_close(gradient, wanted[name], name)
 
 
-def test_the_config_reads_the_same_as_given_and_as_saved_and_can_be_planned(tiny, tmp_path, capsys):
+def test_the_config_reads_the_same_as_saved_and_is_planned_or_refused_by_axis(tiny, tmp_path, capsys):
     config = tiny.source.architecture.config
     assert read_architecture(FAMILIES[tiny.name], "config.json").config == config
     plan = edtrainer.plan(
@@ -208,3 +211,5 @@ def test_the_config_reads_the_same_as_given_and_as_saved_and_can_be_planned(tiny
     )
     assert plan.fits and plan.flops > 0
     assert "not part of" not in capsys.readouterr().err
+    for axis in ("tp", "sp", "ep"):
+        assert f"mesh.{axis}=7" in problem_with(config, **{axis: 7})

@@ -89,18 +89,20 @@ def test_model_type_decides_the_class(name, warns, capsys):
 
 
 @pytest.mark.parametrize(
-    ("asked", "nearest"),
+    ("asked", "settings", "nearest"),
     [
-        ("olmo2", "olmo3"),
-        ("granitemoe", "granite"),
-        ("qwen2_moe", "qwen2"),
-        ("llama4", "llama"),
-        ("x", "llama"),
+        ("olmo2", {}, "olmo3"),
+        ("granitemoe", {}, "granite"),
+        ("qwen2_moe", {"num_experts": 60}, "qwen2"),
+        ("llama4", {}, "llama"),
+        ("minimax_m2", {"num_local_experts": 256}, "qwen3_moe"),
+        ("kimi_k25", {"text_config": {"n_routed_experts": 384, "kv_lora_rank": 512}}, "deepseek_v3"),
+        ("x", {"text_config": 1}, "llama"),
     ],
 )
-def test_a_refused_type_is_told_the_nearest_and_the_page(asked, nearest):
-    with pytest.raises(UserError, match=f"nearest by name is {nearest}: .*docs/models.md#adding-a-family"):
-        architecture(model_type=asked)
+def test_a_refused_type_is_told_the_nearest_and_the_page(asked, settings, nearest):
+    with pytest.raises(UserError, match=f"nearest is {nearest}: .*docs/models.md#adding-a-family"):
+        architecture(model_type=asked, **settings)
 
 
 def test_both_spellings_of_rope_give_the_same_model():

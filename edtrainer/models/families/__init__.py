@@ -1,6 +1,6 @@
 """The model families: each maps a config.json and its tensors' names onto the shared decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -28,6 +28,7 @@ from edtrainer.models.families import (
     smollm,
 )
 from edtrainer.models.families.family import Family
+from edtrainer.models.families.multimodal import TEXT_CONFIG
 from edtrainer.models.families.scoring import has_score_head, scoring_family
 from edtrainer.models.families.unread import check_class, check_quantization, check_unread
 from edtrainer.models.settings import REQUIRED, Settings
@@ -68,6 +69,13 @@ FAMILIES = {
     "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
     "smollm3": smollm.SMOLLM3,
 }
+_DESIGNS = {
+    "kv_lora_rank": "deepseek_v3",
+    "linear_num_key_heads": "qwen3_next",
+    "mamba_d_state": "nemotron_h",
+    "n_routed_experts": "glm4_moe",
+    **dict.fromkeys(("num_experts", "num_local_experts"), "qwen3_moe"),
+}
 
 
 @dataclass(frozen=True)
@@ -106,22 +114,30 @@ def register_family(model_type: str, family: Family) -> None:
 
 def find_family(model_type: str) -> Family:
     """One that is built in, registered, or offered by an installed package."""
+    return _find(model_type, ())
+
+
+def _find(model_type: str, settings: Collection[str]) -> Family:
     offered = {} if model_type in FAMILIES else {each.name: each for each in entry_points(group=ENTRY_POINTS)}
     if model_type in offered:
         register_family(model_type, offered[model_type].load())
     if model_type not in FAMILIES:
         known = [*FAMILIES, *offered]
         raise UserError(
-            f"model_type {model_type!r:.80} is not implemented. The nearest by name is "
-            f"{_nearest(model_type, known)}: to start a family from it, see "
+            f"model_type {model_type!r:.80} is not implemented. The nearest is "
+            f"{_nearest(model_type, known, settings)}: to start a family from it, see "
             f"docs/models.md#adding-a-family.\nImplemented: {', '.join(known)}."
         )
     return FAMILIES[model_type]
 
 
-def _nearest(model_type: str, known: list[str]) -> str:
-    """Relatives begin alike, and most other models are a variation on Llama."""
+def _nearest(model_type: str, known: list[str], settings: Collection[str]) -> str:
+    """Relatives begin alike. Failing those, some settings tell a design, and the rest are much like Llama."""
     name = model_type[:80].lower()
+    if not any(each[:5] == name[:5] for each in known):
+        for setting, design in _DESIGNS.items():
+            if setting in settings:
+                return design
     relatives: list[str] = []
     for length in range(3, len(name) + 1):
         relatives = [each for each in known if each.startswith(name[:length])] or relatives
@@ -132,7 +148,7 @@ def read_architecture(values: Mapping[str, Any], place: str) -> Architecture:
     settings = Settings(values, place)
     model_type = str(settings.get("model_type", REQUIRED))
     try:
-        family = find_family(model_type)
+        family = _find(model_type, text if isinstance(text := values.get(TEXT_CONFIG), dict) else values)
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
     if has_score_head(values):

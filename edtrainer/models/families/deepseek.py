@@ -58,23 +58,17 @@ def read_glm4_moe_lite(settings: Settings) -> DecoderConfig:
     config = _read_latent(settings)
     if settings.get("mlp_layer_types") is None:
         # transformers would pass over any other number.
-        settings.choice("first_k_dense_replace", [1], 1)
+        settings.fixed(first_k_dense_replace=1)
     settings.get("first_k_dense_replace")
-    kinds = settings.get("mlp_layer_types", ["dense"] + ["sparse"] * (config.layers - 1))
-    if (
-        not isinstance(kinds, list)
-        or [kind in ("dense", "sparse") for kind in kinds] != [True] * config.layers
-    ):
-        settings.invalid("mlp_layer_types", f"a list with dense or sparse for each of {config.layers} layers")
+    usual = ["dense"] + ["sparse"] * (config.layers - 1)
+    kinds = family.read_types(settings, usual, ("dense", "sparse"), "mlp_layer_types")
     return _with_experts(settings, config, [layer for layer, kind in enumerate(kinds) if kind == "sparse"])
 
 
 def read_sigmoid_experts(settings: Settings, layers: Sequence[int], shared_width: int) -> Experts | None:
     """Read experts that route by sigmoids and a bias. transformers gives them no balancing loss."""
     count = settings.count("n_routed_experts")
-    settings.choice("num_local_experts", [count], count)
-    settings.choice("scoring_func", ["sigmoid"], "sigmoid")
-    settings.choice("topk_method", ["noaux_tc"], "noaux_tc")
+    settings.fixed(num_local_experts=count, scoring_func="sigmoid", topk_method="noaux_tc")
     settings.get("output_router_logits")
     groups, active_groups = settings.count("n_group", 1), settings.count("topk_group", 1)
     if count % groups or count < 2 * groups:
@@ -95,14 +89,13 @@ def read_sigmoid_experts(settings: Settings, layers: Sequence[int], shared_width
 def _with_experts(settings: Settings, config: DecoderConfig, layers: Sequence[int]) -> DecoderConfig:
     # The layer for multi-token prediction is carried through, untrained.
     settings.assume(num_nextn_predict_layers=None, num_mtp_layers=None)
-    settings.choice("moe_layer_freq", [1], 1)
+    settings.fixed(moe_layer_freq=1)
     shared_width = settings.count("n_shared_experts", 1) * settings.count("moe_intermediate_size")
     return replace(config, experts=read_sigmoid_experts(settings, layers, shared_width))
 
 
 def _after_dense_layers(settings: Settings, config: DecoderConfig) -> range:
-    dense = 0 if settings.get("first_k_dense_replace") == 0 else settings.count("first_k_dense_replace", 1)
-    return range(dense, config.layers)
+    return range(settings.whole("first_k_dense_replace", 1), config.layers)
 
 
 def _read_latent(settings: Settings) -> DecoderConfig:
@@ -111,12 +104,7 @@ def _read_latent(settings: Settings) -> DecoderConfig:
     if rope_size % 2:
         settings.invalid("qk_rope_head_dim", "even, for rotary embeddings")
     settings.assume(head_dim=rope_size, rope_interleave=True)
-    for name, implied in {
-        "head_dim": rope_size,
-        "qk_head_dim": head_size,
-        "num_key_value_heads": heads,
-    }.items():
-        settings.choice(name, [implied], implied)
+    settings.fixed(head_dim=rope_size, qk_head_dim=head_size, num_key_value_heads=heads)
     config = family.read_sizes(settings)
     attention = LatentAttention(
         config.attention[0].rope,

@@ -93,7 +93,7 @@ def read_layer_types(
     settings: Settings, slides: Sequence[bool], full: Attention, sliding: Attention
 ) -> tuple[Attention, ...]:
     """Each layer's attention, by `layer_types`, or where that is absent by `slides`."""
-    types = _read_types(settings, [SLIDING if each else FULL for each in slides], (FULL, SLIDING))
+    types = read_types(settings, [SLIDING if each else FULL for each in slides], (FULL, SLIDING))
     if SLIDING in types and sliding.window is None:
         settings.invalid("sliding_window", f"set and in use, since layer_types has {SLIDING}")
     return tuple(sliding if each == SLIDING else full for each in types)
@@ -103,13 +103,15 @@ def read_mixers(
     settings: Settings, usual: list[str], mixers: Mapping[str, TokenMixer | None]
 ) -> tuple[TokenMixer | None, ...]:
     """Each layer's token mixer, by `layer_types`, or where that is absent by `usual`. None is attention."""
-    return tuple(mixers[each] for each in _read_types(settings, usual, tuple(mixers)))
+    return tuple(mixers[each] for each in read_types(settings, usual, tuple(mixers)))
 
 
-def _read_types(settings: Settings, usual: list[str], known: tuple[str, ...]) -> list[str]:
-    types = settings.get("layer_types", usual)
+def read_types(
+    settings: Settings, usual: list[str], known: tuple[str, ...], name: str = "layer_types"
+) -> list[str]:
+    types = settings.get(name, usual)
     if not isinstance(types, list) or len(types) != len(usual) or any(each not in known for each in types):
-        settings.invalid("layer_types", f"a list with {' or '.join(known)} for each of {len(usual)} layers")
+        settings.invalid(name, f"a list with {' or '.join(known)} for each of {len(usual)} layers")
     return types
 
 
@@ -117,7 +119,7 @@ def read_experts(settings: Settings, width: int, layers: Sequence[int], normalis
     count = settings.count("num_local_experts", settings.get("num_experts"))
     if (active := settings.count("num_experts_per_tok")) > count:
         settings.invalid("num_experts_per_tok", f"at most the number of experts ({count})")
-    settings.choice("router_jitter_noise", [0.0], 0.0)
+    settings.fixed(router_jitter_noise=0.0)
     # transformers adds the balancing loss only if this is on; here the coefficient alone decides.
     settings.get("output_router_logits")
     coefficient = "router_aux_loss_coef"

@@ -29,7 +29,7 @@ def read_config(settings: Settings) -> DecoderConfig:
     for name in settings.unread():
         if name in _NO_EFFECT or name.startswith("summary_"):
             settings.get(name)
-    settings.choice("scale_attn_by_inverse_layer_idx", [False], False)
+    settings.fixed(scale_attn_by_inverse_layer_idx=False)
     width, heads = settings.count("n_embd", 768), settings.count("n_head", 12)
     if width % heads:
         settings.invalid("n_head", f"a divisor of n_embd ({width})")

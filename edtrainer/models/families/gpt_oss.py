@@ -22,7 +22,7 @@ def read_config(settings: Settings) -> DecoderConfig:
     settings.assume(experts_per_token=None, initial_context_length=None)
     if settings.get("rope_parameters") is None and settings.get("rope_scaling") is None:
         settings.values = {**settings.values, "rope_parameters": _YARN}
-    settings.choice("hidden_act", ["silu"], "silu")
+    settings.fixed(hidden_act="silu")
     config = family.read_sizes(settings)
     full = replace(config.attention[0], sinks=True)
     sliding = replace(full, window=settings.count_or_none("sliding_window"))

@@ -32,12 +32,9 @@ _NO_EFFECT = (
 def read_config(settings: Settings) -> DecoderConfig:
     settings.assume(num_key_value_heads=8, max_position_embeddings=128_000, rope_theta=1e6)
     settings.assume(intermediate_size=12_288, tie_word_embeddings=True, **dict.fromkeys(_NO_EFFECT))
-    for name in "block_use_swiglu", "use_pos_enc":
-        settings.choice(name, [True], True)
+    settings.fixed(block_use_swiglu=True, use_pos_enc=True)
     config = family.read_sizes(settings)
-    attends = settings.get("full_attn_idxs", [*range(config.layers)])
-    if not isinstance(attends, list) or any(type(layer) is not int for layer in attends):
-        settings.invalid("full_attn_idxs", "a list of layers' numbers")
+    attends = settings.layer_numbers("full_attn_idxs", [*range(config.layers)])
     usual = [FULL if layer in attends else "conv" for layer in range(config.layers)]
     mixers = {"conv": ShortConvolution(settings.count("conv_L_cache", 3)), FULL: None}
     has_biases = settings.switch("conv_bias", False)

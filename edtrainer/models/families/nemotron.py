@@ -56,8 +56,7 @@ def read_config(settings: Settings) -> DecoderConfig:
     settings.assume(num_hidden_layers=len(pattern), num_key_value_heads=8, max_position_embeddings=4096)
     settings.assume(head_dim=128, mlp_hidden_act="relu2", **dict.fromkeys(_NO_EFFECT))
     settings.choice("num_hidden_layers", [len(pattern)])
-    for name in "attention_bias", "mamba_proj_bias", "tie_word_embeddings":
-        settings.choice(name, [False], False)
+    settings.fixed(attention_bias=False, mamba_proj_bias=False, tie_word_embeddings=False)
     config = family.read_sizes(settings, "mlp_hidden_act", lambda *_: NO_ROPE)
     mixers = {"M": _read_mamba(settings), "*": None, "-": NoMixer(), "E": NoMixer()}
     in_mlp = "up", "down", "shared_up", "shared_down", "to_latent", "from_latent"
@@ -118,7 +117,7 @@ def _read_step_limits(settings: Settings) -> tuple[float, float]:
 
 def _read_experts(settings: Settings, layers: list[int]) -> Experts | None:
     settings.assume(n_routed_experts=8, num_experts_per_tok=2, moe_intermediate_size=7688)
-    settings.choice("n_shared_experts", [1], 1)
+    settings.fixed(n_shared_experts=1)
     experts = read_sigmoid_experts(
         settings, layers, settings.count("moe_shared_expert_intermediate_size", 7688)
     )

@@ -14,8 +14,7 @@ def read_config(settings: Settings) -> DecoderConfig:
     settings.assume(max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5)
     # The first releases name code of their own, which transformers has since taken in.
     settings.get("auto_map")
-    for name in ("attention_bias", "mlp_bias", "lm_head_bias"):
-        settings.choice(name, [False], False)
+    settings.fixed(attention_bias=False, mlp_bias=False, lm_head_bias=False)
     config = read_sizes(settings, rope_reader=partial(read_rope, phi=True))
     attention = windowed(config, settings.count_or_none("sliding_window"))
     return replace(config, attention=attention, fused_qkv=True, mlp="fused")

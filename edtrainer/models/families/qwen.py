@@ -24,7 +24,7 @@ def read_qwen2(settings: Settings) -> DecoderConfig:
 
 def read_qwen3(settings: Settings) -> DecoderConfig:
     settings.assume(head_dim=128)
-    settings.choice("use_qk_norm", [True], True)
+    settings.fixed(use_qk_norm=True)
     return replace(read_qwen2(settings), biases=family.attention_biases(settings), head_norms=True)
 
 
@@ -33,20 +33,13 @@ def read_qwen3_moe(settings: Settings) -> DecoderConfig:
     settings.assume(num_key_value_heads=4, num_experts=128, num_experts_per_tok=8, max_window_layers=None)
     config = _read_with_window(settings)
     # Qwen3-Coder spells these out.
-    for name, built_in in {
-        "use_qk_norm": True,
-        "qkv_bias": False,
-        "shared_expert_intermediate_size": 0,
-    }.items():
-        settings.choice(name, [built_in], built_in)
+    settings.fixed(use_qk_norm=True, qkv_bias=False, shared_expert_intermediate_size=0)
     experts = read_routed(settings, config.layers)
     return replace(config, biases=family.attention_biases(settings), head_norms=True, experts=experts)
 
 
 def read_routed(settings: Settings, layers: int) -> Experts | None:
-    dense, period = settings.get("mlp_only_layers", []), settings.count("decoder_sparse_step", 1)
-    if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
-        settings.invalid("mlp_only_layers", "a list of layers' numbers")
+    dense, period = settings.layer_numbers("mlp_only_layers", []), settings.count("decoder_sparse_step", 1)
     routed = [layer for layer in range(period - 1, layers, period) if layer not in dense]
     width, normalised = settings.count("moe_intermediate_size", 768), settings.switch("norm_topk_prob", False)
     return family.read_experts(settings, width, routed, normalised)
@@ -67,13 +60,13 @@ def _read_vl_moe(settings: Settings) -> DecoderConfig:
 
 def _assume_vl(settings: Settings) -> None:
     settings.assume(rope_theta=5e5, max_position_embeddings=128_000)
-    settings.choice("use_sliding_window", [False], False)
+    settings.fixed(use_sliding_window=False)
     family.drop_mrope(settings)
 
 
 def _read_with_window(settings: Settings) -> DecoderConfig:
     settings.assume(max_position_embeddings=32_768, sliding_window=4096)
-    settings.choice("use_mrope", [False], False)
+    settings.fixed(use_mrope=False)
     config = family.read_sizes(settings)
     window = (
         settings.count_or_none("sliding_window") if settings.switch("use_sliding_window", False) else None

@@ -36,7 +36,7 @@ _NO_EFFECT = ("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "mamba_ss
 def read_dense(settings: Settings, fused: bool = False) -> DecoderConfig:
     settings.assume(head_dim=256, num_key_value_heads=4, max_position_embeddings=32_768)
     settings.assume(**dict.fromkeys(_NO_EFFECT))
-    settings.choice("attn_output_gate", [True], True)
+    settings.fixed(attn_output_gate=True)
     for name in "hidden_act", "output_gate_type":
         settings.choice(name, ["silu", "swish"], "silu")
     family.drop_mrope(settings)
@@ -68,8 +68,7 @@ def read_dense(settings: Settings, fused: bool = False) -> DecoderConfig:
 def read_moe(settings: Settings) -> DecoderConfig:
     settings.assume(num_key_value_heads=2, num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512)
     settings.assume(intermediate_size=settings.count("moe_intermediate_size"))  # No layer has a dense MLP.
-    for name, built_in in ("norm_topk_prob", True), ("mlp_only_layers", []), ("decoder_sparse_step", 1):
-        settings.choice(name, [built_in], built_in)
+    settings.fixed(norm_topk_prob=True, mlp_only_layers=[], decoder_sparse_step=1)
     return _with_experts(settings, read_dense(settings))
 
 

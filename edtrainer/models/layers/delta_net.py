@@ -11,7 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from edtrainer.models.layers.interface import PerToken
 from edtrainer.models.layers.linear import Hidden, Scope
-from edtrainer.models.layers.stateful import ByHead, Recurrent, unit_rms
+from edtrainer.models.layers.norms import unit_rms
+from edtrainer.models.layers.stateful import ByHead, Recurrent
 from edtrainer.models.layers.weight import Params, Uniform, Weight
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class GatedDeltaNet(Recurrent):
         heads = [_unit_length(query) * self.key_dim**-0.5, _unit_length(key), value]
         rate = jax.nn.sigmoid(rate.astype(jnp.float32))
         out = self.recur(scope, heads, self.steps(scope, step), rate, offsets, state)
-        out = unit_rms(out.astype(jnp.float32), scope.config.norm_eps) * scope.weight("delta_norm", "float32")
+        out = unit_rms(out, scope.config.norm_eps) * scope.weight("delta_norm", "float32")
         out *= jax.nn.silu(gate.astype(jnp.float32)).reshape(out.shape)
         return scope.linear(out.astype(x.dtype).reshape(*x.shape[:2], -1), "delta_output")
 

@@ -11,7 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from edtrainer.models.layers.interface import PerToken
 from edtrainer.models.layers.linear import Hidden, Scope
-from edtrainer.models.layers.stateful import Recurrent, unit_rms
+from edtrainer.models.layers.norms import unit_rms
+from edtrainer.models.layers.stateful import Recurrent
 from edtrainer.models.layers.weight import Params, Uniform, Weight
 
 if TYPE_CHECKING:

@@ -158,7 +158,3 @@ class Recurrent(Stateful):
         # The projections, the output, each chunk's first state, and the inverse of its system.
         inverses = self.delta_rule * self.heads * self.group * CHUNK
         return self.channels + 2 * self.inner + self.inner * self.key_dim // CHUNK + inverses
-
-
-def unit_rms(x: Array, eps: float) -> Array:
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
