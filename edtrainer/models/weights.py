@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 import jax
@@ -49,7 +50,8 @@ def _describe_weights(config: DecoderConfig) -> dict[str, Weight]:
     if inputs := config.layer_inputs:
         weights |= stack(dict.fromkeys(layers, inputs.weights(config))) | inputs.shared_weights()
     if config.layer_scales:
-        weights |= stack({at: {"layer_scale": Weight.of("norm", (1, None))} for at in layers})
+        scale = replace(Weight.of("norm", (1, None)), fixed=True)
+        weights |= stack({at: {"layer_scale": scale} for at in layers})
     return weights | {config.head_name: Weight.of("embedding", (1, None), hidden) if config.score else table}
 
 

@@ -9,7 +9,6 @@ from edtrainer.config.optimizer import TrainOptimizerOptions, glob_values
 from edtrainer.io.errors import UserError
 from edtrainer.models.families import Architecture
 from edtrainer.models.hf.naming import Index, Naming
-from edtrainer.models.layers.experts import ROUTING_BIAS
 from edtrainer.models.tuning.tuning import stands_for
 from edtrainer.models.weights import Weight
 from edtrainer.optimizers.updates import OwnRates
@@ -46,7 +45,7 @@ def _tensor_names(architecture: Architecture, trained: Mapping[str, Weight]) -> 
     return {
         key: {index: names_of(key, index) for index in np.ndindex(weight.shape[: weight.stacked])}
         for key, weight in trained.items()
-        if key != ROUTING_BIAS  # It is fixed, so no glob may decay it.
+        if not weight.fixed
     }
 
 

@@ -8,13 +8,17 @@ import numpy as np
 import pytest
 
 import edtrainer
+from edtrainer.config.optimizer import TrainOptimizerOptions
 from edtrainer.engine.step import make_eval_step
 from edtrainer.io.errors import UserError
 from edtrainer.models import families
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
 from edtrainer.objectives.language_model import LanguageModel
+from edtrainer.optimizers.rule import OPTIMIZERS, UpdateRule
+from edtrainer.optimizers.updates import ParameterKind, build_optimizer
 from edtrainer.pretrained.source import ModelSource
+from edtrainer.training.by_name import own_rates
 from tests.helpers import TINY, mesh_of, noisy_params, packed_batch, write_config
 from tests.models.families import EVERY_BLOCK, FAMILIES, transformers_model
 
@@ -155,3 +159,17 @@ def test_rows_longer_than_a_model_can_take_are_refused(tmp_path, name, limit):
     assert source.row_length(None) == limit
     with pytest.raises(UserError, match=f"beyond {limit}"):
         source.row_length(limit + 1)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("name", "key"), [("deepseek_v3", "router_correction"), ("gemma4", "layer_scale")])
+def test_no_optimizer_and_no_glob_moves_a_stored_buffer(name, key, optimizer):
+    """The suite checks that their gradients are zero."""
+    model = read_architecture(FAMILIES[name], name)
+    weight = model.weights[key]
+    own = own_rates(TrainOptimizerOptions(decay_by_name=["*=0.5"]), model, model.weights)
+    kinds, values = {key: ParameterKind(weight.role, weight.stacked)}, np.full(weight.shape, 3, np.float32)
+    own = own._replace(decay={each: own.decay[each] for each in own.decay.keys() & kinds.keys()})
+    rule = build_optimizer(UpdateRule(optimizer, weight_decay=0.5), kinds, own)
+    update = jax.jit(lambda zeros, values: rule.update(zeros, rule.init(values), values, step=1)[0])
+    assert not np.any(update({key: 0 * values}, {key: values})[key])

@@ -2,16 +2,10 @@
 
 import math
 
-import jax
-import numpy as np
 import pytest
 
-from edtrainer.config.optimizer import TrainOptimizerOptions
 from edtrainer.models.families import read_architecture
 from edtrainer.models.kv_cache import abstract_cache
-from edtrainer.optimizers.rule import OPTIMIZERS, UpdateRule
-from edtrainer.optimizers.updates import ParameterKind, build_optimizer
-from edtrainer.training.by_name import own_rates
 from tests.helpers import mesh_of
 from tests.models.published import DEEPSEEK, FLASH, GPT_OSS
 
@@ -44,16 +38,3 @@ def test_the_published_balancing_coefficient_of_gpt_oss_counts_only_as_in_transf
 def test_latent_attention_caches_only_the_latent():
     (stack,) = abstract_cache(read(DEEPSEEK).config, mesh_of(), "float32", 2, 1024).values()
     assert stack.size == 61 * 2 * 1024 * (512 + 64)
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_no_optimizer_and_no_glob_moves_the_routing_bias(name):
-    """The suite checks that its gradient is zero."""
-    model, key = read(FLASH, num_hidden_layers=3, n_routed_experts=4), "router_correction"
-    weight, bias = model.weights[key], np.full((2, 4), 3, np.float32)
-    own = own_rates(TrainOptimizerOptions(decay_by_name=["*=0.5"]), model, model.weights)
-    kinds = {key: ParameterKind(weight.role, weight.stacked)}
-    own = own._replace(decay={each: own.decay[each] for each in own.decay.keys() & kinds.keys()})
-    optimizer = build_optimizer(UpdateRule(name, weight_decay=0.5), kinds, own)
-    update = jax.jit(lambda zeros, bias: optimizer.update(zeros, optimizer.init(bias), bias, step=1)[0])
-    assert not np.any(update({key: 0 * bias}, {key: bias})[key])

@@ -56,6 +56,7 @@ def test_the_towers_outlive_the_model_through_a_resume_and_the_export_of_a_check
         assert {name: (folder / name).read_bytes() for name in PROCESSOR} == PROCESSOR
         settings = json.loads((folder / "config.json").read_text())
         assert settings["architectures"] == ["Mistral3ForConditionalGeneration"]
+        assert settings["tie_word_embeddings"] is False
     adapter = load_file(run / "adapter/adapter_model.safetensors")
     assert "base_model.model.model.language_model.layers.0.mlp.up_proj.lora_A.weight" in adapter
 

@@ -13,8 +13,7 @@ from tests.planning.test_tpu_lowering import lowered
 def test_a_published_config_gives_its_parameter_count_with_no_warning(name, capsys):
     settings, count = PUBLISHED[name]
     weights = read_architecture(settings, name).weights
-    buffers = "layer_scale", "router_correction"
-    assert sum(weight.size for name, weight in weights.items() if name not in buffers) == count
+    assert sum(weight.size for weight in weights.values() if not weight.fixed) == count
     assert not capsys.readouterr().err
 
 

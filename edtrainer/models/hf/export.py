@@ -63,6 +63,8 @@ def write_model(
     if TEXT_CONFIG in settings:
         stated = settings[TEXT_CONFIG].keys() & {"dtype", "torch_dtype"}
         settings[TEXT_CONFIG] |= dict.fromkeys(stated, settings["dtype"])
+        # Where it is left out, transformers takes its class's default, whatever the language model says.
+        settings["tie_word_embeddings"] = architecture.config.tied_head
     if SINGLE_FILE not in index["weight_map"].values():
         rest[INDEX_FILE] = json_bytes(index)
     write_files(folder, rest | {"config.json": json_bytes(settings)})

@@ -78,8 +78,7 @@ class Experts(FeedForward):
             "router": replace(Weight.of("embedding", (self.count, None), hidden), exact=bool(self.sigmoid))
         }
         if self.sigmoid:
-            # As a bias it has no weight decay, and nothing gives it a gradient.
-            weights[ROUTING_BIAS] = replace(Weight.of("bias", (self.count, None)), exact=True)
+            weights[ROUTING_BIAS] = replace(Weight.of("bias", (self.count, None)), exact=True, fixed=True)
         if self.latent:
             weights["to_latent"] = Weight.of("matrix", (self.latent, None), hidden)
         weights |= {f"experts_{n}": Weight.of("matrix", experts, inner, outer) for n in _widening(config)}

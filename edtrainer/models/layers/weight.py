@@ -40,6 +40,8 @@ class Weight:
     start: Uniform | None = None
     # A small weight that 16 bits would harm. It stays float32 when frozen, and keeps its type in an export.
     exact: bool = False
+    # A stored value that must never change. Nothing gives it a gradient, and no option may decay it.
+    fixed: bool = False
 
     @property
     def stacked(self) -> int:
