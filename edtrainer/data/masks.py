@@ -63,6 +63,8 @@ class MaskedTemplate:
         self.end_tags = closing.index(eos) + 1 if eos in closing else max(len(closing), 1)
         self.inner_end = inner[self.end_tags - 1 : self.end_tags]
         self.header_ends_turn = not last  # As in GLM, where the next speaker's tag is the stop token.
+        # Harmony prints <|return|> as <|end|> once a turn follows. A model that learnt that would not stop.
+        self.false_end = "<|end|>" if last == ["<|return|>"] else None
 
     def _agreed(self, prompt: str, text: str) -> int:
         """How much of `prompt` starts `text`, in whole tags."""
@@ -96,6 +98,8 @@ class MaskedTemplate:
                 end = self._end_of_calls(text, ends.get(turn, start), limit, messages, turn, tools, search)
             elif (end := self.past_end_tags(text, ends[turn], limit)) == ends[turn]:
                 notes.add("unended")
+            elif text[ends[turn] : end] == self.false_end:
+                end = ends[turn]
             if not start < end or start > ends.get(turn, start):
                 raise _unproved(turn)
             if _lost_reasoning(messages[turn], text[start:end]):
@@ -141,11 +145,16 @@ class MaskedTemplate:
         search: Callable[..., int],
     ) -> int:
         """Calls hold no mark, so their end token is the one that ends the conversation if it stops there."""
-        if not all(call["function"]["name"] in text[start:limit] for call in messages[turn]["tool_calls"]):
-            raise _refusal(f"leaves out the tool calls of turn {turn + 1}")
+        calls, left_out = messages[turn]["tool_calls"], f"leaves out the tool calls of turn {turn + 1}"
+        if not all(call["function"]["name"] in text[start:limit] for call in calls):
+            raise _refusal(left_out)
 
         def after_end_token(so_far: list[Message]) -> int:
-            last = self.tag.findall(self.template.render(so_far, tools)[-200:])[-1:]
+            whole, fewer = self.template.render(so_far, tools), so_far[-1] | {"tool_calls": calls[:-1]}
+            # Names cannot show that a second call to the same tool is missing.
+            if len(calls) > 1 and whole == self.template.render([*so_far[:-1], fewer], tools):
+                raise _refusal(left_out)
+            last = self.tag.findall(whole[-200:])[-1:]
             for tag in last + self.inner_end:
                 if (found := search(tag, start, limit)) >= 0:
                     end = found + len(tag)

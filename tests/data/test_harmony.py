@@ -32,8 +32,7 @@ def test_a_tool_call_is_a_target_from_its_reasoning_through_its_end_token():
     ]
 
 
-@pytest.mark.parametrize("second", ["halve", "double"])
-def test_parallel_calls_are_refused_since_it_prints_only_the_first(second):
-    calls = [CALL, CALL | {"function": {"name": second, "arguments": {"n": 8}}}]
+def test_parallel_calls_are_refused_since_it_prints_only_the_first():
+    calls = [CALL, CALL]
     with pytest.raises(UserError, match="leaves out the tool calls"):
         targets([*turns("Q"), {"role": "assistant", "content": "", "tool_calls": calls}], tools=TOOLS)

@@ -116,7 +116,7 @@ def test_stock_templates_give_transformers_ids_and_only_the_assistants_text(ours
     assert example["input_ids"] == theirs.apply_chat_template(messages, chat_template=template)["input_ids"]
     first, last = target_texts(example, theirs.decode)
     assert first.count("Echo") == 1 and "Question" not in first and "Echo" not in last
-    assert first.partition("Echo")[2].strip()  # The end token.
+    assert first.partition("Echo")[2].strip() or name == "gptoss"  # The end token.
     assert last.partition("Final")[2].strip() or name.startswith("glm")  # Theirs is the next speaker's tag.
 
     try:
@@ -130,6 +130,19 @@ def test_stock_templates_give_transformers_ids_and_only_the_assistants_text(ours
     if not name.startswith("deepseekv3"):  # transformers fails on these, which want arguments as text.
         expected = theirs.apply_chat_template(WITH_CALL, tools=TOOLS, chat_template=template)
         assert example["input_ids"] == expected["input_ids"]
+
+
+@pytest.mark.parametrize("name", sorted(set(STOCK) - FOR_IMAGES_ONLY))
+def test_a_second_call_to_the_same_tool_is_a_target_or_the_row_is_refused(name):
+    calls = [CALL, CALL | {"function": {"name": "double", "arguments": {"n": 8765}}}]
+    row = {"messages": [WITH_CALL[0], WITH_CALL[1] | {"tool_calls": calls}, *WITH_CALL[2:]], "tools": TOOLS}
+    try:
+        example = encode(load_tokenizer("bytes"), (TEMPLATES / f"{name}.jinja").read_text(), row)
+    except UserError as error:
+        assert "leaves out" in str(error) or "refuses it" in str(error)
+        assert not name.startswith(("qwen3", "glm", "nemotron"))
+    else:
+        assert "8765" in target_texts(example)[0]
 
 
 @pytest.mark.parametrize(
