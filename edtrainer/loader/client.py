@@ -57,6 +57,8 @@ class Loader:
         if isinstance(recipe, Stored):
             _check_cache_holds_two_windows(recipe, shuffle, self._cache_bytes)
         if isinstance(recipe, Factory):
+            if batch_size % len(rows) or rows.start % len(rows):
+                raise ValueError(f"host_rows {rows} is not one of equal parts of {batch_size} rows")
             _check_same_readers(cursor, [batch_size // len(rows), count])
         stream = Stream(self._workers, requests)
         self._streams.add(stream)

@@ -7,9 +7,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from edtrainer.data.prepare import Prepared
+from edtrainer.data.prepared import Factory
 from edtrainer.engine.feed import Cursor, Feed
 from edtrainer.loader.client import Loader, merge_cursors
-from edtrainer.sharding.hosts import own_rows
+from edtrainer.sharding.hosts import own_blocks, own_rows
 from edtrainer.sharding.rules import by_batch
 
 
@@ -18,9 +19,11 @@ class HostBatches:
 
     def __init__(self, loader: Loader, data: Prepared, mesh: Mesh, batch_size: int, **order: Any) -> None:
         self._sharding, rows = by_batch(mesh), batch_size
+        # A user's pipeline shards its data by an index and a count, so its parts must be of one size.
+        stretches = own_blocks if isinstance(data.recipe, Factory) else own_rows
         self._streams = [
             loader.stream(data, batch_size=rows, host_rows=stretch, **order)
-            for stretch in own_rows(self._sharding, rows)
+            for stretch in stretches(self._sharding, rows)
         ]
 
     def __iter__(self) -> Iterator[tuple[dict[str, np.ndarray], Cursor]]:

@@ -3,10 +3,12 @@
 Every host must make the same calls in the same order, from its main thread.
 """
 
+import collections
 import itertools
 import json
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -100,7 +102,20 @@ class Hosts:
 
 def own_rows(sharding: jax.sharding.Sharding, rows: int) -> list[range]:
     """The stretches of a batch that this host's devices hold. On a TPU's torus there can be several."""
-    parts = sharding.addressable_devices_indices_map((rows,)).values()
+    return _stretches(sharding.addressable_devices_indices_map((rows,)).values(), rows)
+
+
+def own_blocks(sharding: jax.sharding.Sharding, rows: int) -> list[range]:
+    """This host's rows, in the longest blocks of one size that every host's rows can be cut into."""
+    by_host = collections.defaultdict(list)
+    for device, part in sharding.devices_indices_map((rows,)).items():
+        by_host[device.process_index].append(part)
+    stretches = [stretch for parts in by_host.values() for stretch in _stretches(parts, rows)]
+    size = math.gcd(*(edge for stretch in stretches for edge in (stretch.start, stretch.stop)))
+    return [range(start, start + size) for stretch in own_rows(sharding, rows) for start in stretch[::size]]
+
+
+def _stretches(parts: Iterable[tuple[slice, ...] | None], rows: int) -> list[range]:
     stretches: list[range] = []
     for start, stop in sorted({part[0].indices(rows)[:2] for part in parts if part}):
         joins = stretches and stretches[-1].stop == start

@@ -1,8 +1,11 @@
 import pytest
 
 from edtrainer import UserError
+from edtrainer.runs import batches as host_batches
+from edtrainer.sharding.hosts import own_rows
 from tests.data.helpers import prepare
 from tests.loader.helpers import take
+from tests.sharding.pods import host_shardings, pod
 
 PIPELINES = """
 import tensorflow as tf
@@ -10,6 +13,11 @@ import tensorflow as tf
 def counting(context):
     numbers = tf.data.Dataset.range(40).shard(context.shards, context.shard)
     return numbers.map(lambda number: tf.fill([context.seq_len], number)).batch(context.batch_size)
+
+def by_file(context):
+    names = sorted(tf.io.gfile.glob(__file__.replace("mine.py", "*.txt")))[context.shard :: context.shards]
+    numbers = tf.data.TextLineDataset(names).map(lambda line: tf.strings.to_number([line], tf.int32))
+    return numbers.batch(context.batch_size)
 
 def packed(context):
     return tf.data.Dataset.from_tensors({"tokens": [[5, 6, 7, 8, 9]], "segments": [[1, 1, 2, 2, 2]]})
@@ -59,6 +67,22 @@ def test_each_worker_of_each_host_builds_its_own_shard_and_a_resume_replays_it(l
     assert first_tokens(resumed) == first_tokens(batches)[5:]
     with pytest.raises(UserError, match=r"split over 2 host\(s\) with 2 worker"):
         take(loader, factory("counting"), 1, batch_size=4, cursor=cursors[4])
+
+
+def test_a_pod_reads_each_file_once_though_its_hosts_hold_unequal_stretches(
+    loader, factory, tmp_path, monkeypatch
+):
+    for number in range(1, 97):
+        (tmp_path / f"{number}.txt").write_text(f"{number}\n")
+    read, data = [], factory("by_file")
+    hosts = host_shardings(pod("TPU v5 lite", (4, 4, 1)))
+    assert len({len(stretch) for host in hosts for stretch in own_rows(host, 16)}) > 1
+    monkeypatch.setattr(host_batches, "by_batch", lambda sharding: sharding)
+    for host in hosts:
+        own = host_batches.HostBatches(loader, data, host, 16, seed=0, shuffle=False, epochs=1)
+        read += [token for batch, _ in own for token in batch["tokens"][:, 0]]
+        own.close()
+    assert sorted(read) == list(range(1, 97))
 
 
 def test_missing_fields_are_worked_out_and_short_batches_filled(loader, factory):

@@ -1,6 +1,9 @@
 """Real train steps, given to the real TPU and GPU compilers with no chip."""
 
 import json
+import os
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -12,6 +15,7 @@ from edtrainer.models.tuning.tuning import Lora, Tuning
 from edtrainer.planning.chips import parse_topology
 from edtrainer.planning.compiling import compile_apart
 from edtrainer.planning.memory import estimate_memory
+from edtrainer.planning.stand_ins import ENVIRONMENT
 from edtrainer.planning.workload import Layout, Workload
 from edtrainer.sharding.mesh import AXES
 from tests.helpers import architecture
@@ -46,6 +50,21 @@ def compiled(tmp_path, monkeypatch):
         return step, estimate, file.read_text()
 
     return run
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize("topology", ["v5e-16", "v6e-256", "v4-32", "v5p-128"])
+def test_a_users_pipeline_is_shared_out_whole_in_the_compilers_device_order(topology):
+    check = f"""
+from edtrainer.planning.chips import parse_topology
+from edtrainer.planning.stand_ins import stand_ins
+from tests.sharding.pods import assert_blocks_share_out_the_batch
+devices = stand_ins(parse_topology({topology!r}))
+assert len({{device.process_index for device in devices}}) > 1
+for sizes in ({{}}, {{"tp": 2}}, {{"tp": 8}}):
+    assert_blocks_share_out_the_batch(devices, **sizes)
+"""
+    subprocess.run([sys.executable, "-c", check], env=os.environ | ENVIRONMENT, check=True)
 
 
 @pytest.mark.tpu_compiler
