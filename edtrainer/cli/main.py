@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from edtrainer import __version__
 from edtrainer.cli.flags import Parser, command_parser, parse
-from edtrainer.cli.process import fill_closed_streams, outlive_readers, tune_process
+from edtrainer.cli.process import fill_closed_streams, outlive_readers, stop_cleanly, tune_process
 from edtrainer.io.errors import EdtrainerError, Interrupted
 from edtrainer.io.terminal import say
 
@@ -24,6 +24,7 @@ COMMANDS = (
 def entry() -> int:
     """The command as a process of its own."""
     fill_closed_streams()
+    stop_cleanly(sys.argv[1:])
     tune_process(sys.argv[1:])
     outlive_readers(sys.argv[1:])
     return main(sys.argv[1:])

@@ -1,9 +1,12 @@
 """Settings that only the command makes, because they belong to the whole process."""
 
+import contextlib
 import os
 import platform
+import signal
 import sys
 
+from edtrainer.io.errors import Interrupted
 from edtrainer.io.terminal import forgiving
 from edtrainer.planning.chips import GPU_MEMORY_FRACTION
 
@@ -24,6 +27,21 @@ def outlive_readers(arguments: list[str]) -> None:
     sys.stderr = forgiving(sys.stderr)
     if arguments[:1] in (["train"], ["demo"], ["search"], ["run"]):
         sys.stdout = forgiving(sys.stdout)
+
+
+def stop_cleanly(arguments: list[str]) -> None:
+    """SIGTERM before a job can handle it, as during imports, must also tell a scheduler to start it again."""
+
+    def stop(number: int, frame: object) -> None:
+        name = signal.Signals(number).name
+        with contextlib.suppress(OSError):
+            os.write(2, f"Stopped by {name}, with nothing new to save. The same command resumes.\n".encode())
+        os._exit(Interrupted.exit_status)
+
+    if arguments[:1] in (["train"], ["search"]):
+        signal.signal(signal.SIGTERM, stop)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(signal.SIGHUP, stop)
 
 
 def tune_process(arguments: list[str]) -> None:

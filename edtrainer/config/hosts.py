@@ -10,7 +10,7 @@ from edtrainer.config.base import Options, option
 class HostOptions(Options):
     coordinator: str | None = option(
         None,
-        "HOST:PORT of host 0. Default: found on TPU VMs, SLURM and Kubernetes.",
+        "HOST:PORT of host 0. Default: found on TPU VMs, SLURM, mpirun and Kubernetes.",
         pattern=r"^\S+:\d{1,5}$",
         may_change=True,
     )
@@ -25,14 +25,19 @@ class HostOptions(Options):
         le=2**29 - 1,
         may_change=True,
     )
+    stall_timeout: int = option(
+        3600,
+        "Seconds in which no host of several takes a step or evaluates a batch before all stop.",
+        ge=5,
+        may_change=True,
+    )
 
     @model_validator(mode="after")
     def _all_or_none(self) -> Self:
         if self.index is not None and self.count is not None and self.index >= self.count:
             raise ValueError(f"hosts.index is {self.index}, but hosts count from 0 to {self.count - 1}.")
-        if (
-            self.count != 1
-            and len({value is None for value in (self.coordinator, self.count, self.index)}) > 1
-        ):
+        # srun and mpirun tell each host the count and its index, so the coordinator may stand alone.
+        is_given = [value is not None for value in (self.coordinator, self.count, self.index)]
+        if self.count != 1 and any(is_given[1:]) and not all(is_given):
             raise ValueError("hosts.coordinator, hosts.count and hosts.index go together. Give all three.")
         return self

@@ -31,6 +31,9 @@ VERSION = 1
 _UNREACHED = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
 )
+# Orbax gives a save 20 minutes, and the hosts 5 to meet at a barrier. Terabytes take longer, and a host
+# that is lost meanwhile is the watchdog's to find.
+_SAVE_TIMEOUT_S = 12 * 3600
 _NO_SPACE = re.compile("No space left on device|Disk quota exceeded")
 
 
@@ -38,7 +41,9 @@ def _orbax() -> ModuleType:
     # Orbax's path library would import TensorFlow to read a URL.
     os.environ.setdefault("EPATH_USE_TF", "0")
     import orbax.checkpoint
+    from orbax.checkpoint._src.multihost import multihost
 
+    multihost._DEFAULT_BARRIER_TIMEOUT = _SAVE_TIMEOUT_S  # It has no option.
     logging.getLogger("absl").addFilter(_is_not_about_space)
     return orbax.checkpoint
 
@@ -132,7 +137,11 @@ class Checkpoints(AbstractContextManager):
                 address(self._folder)  # In a long run, temporary files may have been cleaned up.
             self._manager = self._manager or _open_manager(
                 self._folder,
-                options=ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True),
+                options=ocp.CheckpointManagerOptions(
+                    preservation_policy=self,
+                    cleanup_tmp_directories=True,
+                    async_options=ocp.AsyncOptions(timeout_secs=_SAVE_TIMEOUT_S),
+                ),
                 item_handlers={name: _handler() for name in items}
                 | {"progress": ocp.JsonCheckpointHandler()},
             )

@@ -6,8 +6,9 @@ import jax
 from jax._src import compilation_cache, lru_cache
 
 from edtrainer.io.checksums import digest
-from edtrainer.io.files import output_folder
+from edtrainer.io.files import children, output_folder, to_path
 from edtrainer.io.terminal import warn
+from edtrainer.sharding.hosts import Hosts
 
 
 class _CheckedCache(lru_cache.LRUCache):
@@ -56,3 +57,26 @@ def use_compile_cache(cache: Path) -> None:
         compilation_cache._cache, compilation_cache._cache_initialized = checked, True
         jax.config.update("jax_compilation_cache_dir", folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def drop_unshared_cache(hosts: Hosts) -> None:
+    """Turn the cache off unless all hosts see the same programs in it.
+
+    GPU hosts share out the autotuning of a program, so one that compiles it would wait for ever on one that
+    has it cached. Only host 0 writes the cache, so each relaunch with a disk of its own would do that.
+    """
+    if hosts.count == 1 or jax.default_backend() != "gpu":
+        return
+    folder = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+    with hosts.together():
+        names = [path.name for path in children(to_path(folder))] if folder else []
+    if len(set(hosts.gather(digest([name for name in names if name.endswith("-cache")])))) == 1:
+        return
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()
+    if hosts.is_leader:
+        warn(
+            f"{folder} differs between the hosts, so all compile anew. To keep compiled programs, put "
+            "--cache-dir on a file system that the hosts share."
+        )

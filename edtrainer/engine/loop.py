@@ -71,7 +71,11 @@ class Loop:
         step, cursor = int(state.step), None
         stop = StopRequest(self.hosts, self.mesh)
         steering = self._steering = Steering(self.hosts, self.mesh, self.callbacks, self.save_every_s)
-        with stop if self.checkpoints else nullcontext(), Reporter(self._write_step, self.advice) as reporter:
+        with (
+            stop if self.checkpoints else nullcontext(),
+            self.hosts.expecting_steps(),
+            Reporter(self._write_step, self.advice) as reporter,
+        ):
             # From here on, a host that falls behind counts as stalled.
             self.hosts.gather()
             if step and not evaluated and self._is_due(step, self.eval_every):
@@ -117,7 +121,7 @@ class Loop:
                         self._evaluate(step, state, cursor, stop)
             reporter.drain()
             self._save(step, state, cursor)
-            with self.tracker.phase("checkpoint"):
+            with self.tracker.phase("checkpoint"), self.hosts.expecting_steps(False):
                 self._note_saves(wait=True)
             if stop.agreed:
                 raise stop.interrupted(step)
@@ -152,7 +156,7 @@ class Loop:
     def _save(self, step: int, state: TrainState, cursor: Cursor) -> None:
         if not self.checkpoints or step <= self.checkpoints.newest:
             return
-        with self.tracker.phase("checkpoint", step):
+        with self.tracker.phase("checkpoint", step), self.hosts.expecting_steps(False):
             # A checkpoint never gets ahead of the records.
             self.tracker.sync()
             self.checkpoints.save(step, state, self.merge_cursors(self.hosts.gather(cursor)))

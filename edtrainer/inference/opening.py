@@ -10,7 +10,7 @@ from edtrainer.config.generate import AnswerOptions, ModelOptions
 from edtrainer.config.training import EvaluateOptions
 from edtrainer.data.records import Record
 from edtrainer.data.tokenizer import Tokenizer
-from edtrainer.engine.compile_cache import use_compile_cache
+from edtrainer.engine.compile_cache import drop_unshared_cache, use_compile_cache
 from edtrainer.inference.answering import Answering
 from edtrainer.inference.decoding import choose_decoding
 from edtrainer.inference.prompts import Prompt, PromptEncoder
@@ -34,6 +34,7 @@ class OpenedModel:
             use_compile_cache(self._data_options.cache_path)
             is_evaluated = isinstance(options, EvaluateOptions) and not options.against
             self.source = (ModelSource.open_any if is_evaluated else ModelSource.open)(options.model)
+        drop_unshared_cache(hosts)
         self.config = self.source.architecture.config
 
     @cached_property

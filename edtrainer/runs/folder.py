@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -10,6 +11,7 @@ from typing import Any, ClassVar, Self
 from edtrainer.engine.checkpoints import saved_steps
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import children, output_folder, partial_path, replacing_files, write_text
+from edtrainer.io.terminal import say
 from edtrainer.models.settings import read_json
 from edtrainer.runs.lock import LOCK_FILE
 from edtrainer.tracking.run import has_steps
@@ -17,8 +19,8 @@ from edtrainer.tracking.run import has_steps
 VERSION = 1
 TOKENIZER_VERSION = 2
 _STORE = "token-store"
-# A network file system may take this long to show what another host wrote.
-_VISIBLE_WITHIN_S = 10
+# By default an NFS client remembers for up to 60 s that a file is absent, or what it held.
+_VISIBLE_WITHIN_S = 75
 
 
 @dataclass
@@ -139,14 +141,17 @@ class RunFolder(Folder):
                 write_base(folder)
 
     def check_visible(self, record: RunRecord) -> None:
-        deadline = time.monotonic() + _VISIBLE_WITHIN_S
-        while not ((found := self.read_record()) and found.launch == record.launch):
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"out: {self.path} is not the folder that host 0 writes. All hosts must share it: give a "
-                    "gs:// URL, or a folder on a network file system."
-                )
-            time.sleep(0.5)
+        for waited in range(_VISIBLE_WITHIN_S):
+            with suppress(OSError, UserError):  # NFS calls a file stale that another host has replaced.
+                if (found := self.read_record()) and found.launch == record.launch:
+                    return
+            if waited == 5:
+                say(f"{self.path} does not show what host 0 wrote yet; NFS may take a minute")
+            time.sleep(1)
+        raise UserError(
+            f"out: {self.path} is not the folder that host 0 writes. All hosts must share it: give a "
+            "bucket's URL, or a folder on a network file system."
+        )
 
     def read_record(self) -> RunRecord | None:
         return self._as_record(self.read_values())

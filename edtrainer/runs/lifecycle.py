@@ -35,7 +35,7 @@ RunOptions = TrainOptions | FitOptions
 @contextmanager
 def open_run(kind: type[FolderT], options: RunOptions, hosts: HostOptions) -> Iterator["Run[FolderT]"]:
     """Join the hosts and check the tracking options. The folder's lock is let go when the block ends."""
-    with joined(hosts) as everyone, stopping_at_once(), ExitStack() as held:
+    with stopping_at_once(), joined(hosts) as everyone, ExitStack() as held:
         with everyone.together():
             run = Run(kind.at(options.out), options, everyone, held)
         yield run

@@ -28,6 +28,7 @@ class Hosts:
         self.serves_store = index == 0
         # Steps and evaluation batches handed to the devices. A host that falls behind in this has stalled.
         self.dispatched = 0
+        self.expects_steps = False
         # An error that every host is raising, so that they can end in good order.
         self.shared_error: BaseException | None = None
         self._rounds = itertools.count()
@@ -39,6 +40,15 @@ class Hosts:
 
     def count_dispatch(self) -> None:
         self.dispatched += 1
+
+    @contextmanager
+    def expecting_steps(self, expected: bool = True) -> Iterator[None]:
+        """Say whether all hosts have stalled if none dispatches anything for long within this block."""
+        before, self.expects_steps = self.expects_steps, expected
+        try:
+            yield
+        finally:
+            self.expects_steps = before
 
     def gather(self, value: Any = None) -> list[Any]:
         """Every host's value, which must be JSON. It waits for all, however long they take."""

@@ -29,14 +29,15 @@ def end_process(status: int, message: str = "") -> NoReturn:
 
 
 class Watchdog:
-    def __init__(self, hosts: Hosts, timeout: float) -> None:
-        self._hosts, self._timeout = hosts, timeout
+    def __init__(self, hosts: Hosts, timeout: float, stall_timeout: float) -> None:
+        self._hosts, self._timeout, self._stall_timeout = hosts, timeout, stall_timeout
         self._ending, self._beats = f"{hosts.prefix}/ending", f"{hosts.prefix}/beats"
         self._done = threading.Event()
         self._heard_at = time.monotonic()
         # For each host: its last beat and when that was new, and since when it has been behind at what count.
         self._beat_at: dict[int, tuple[int, float]] = {}
         self._behind_at: dict[int, tuple[int, float]] = {}
+        self._furthest_at = 0, self._heard_at
         self._threads = [
             threading.Thread(target=target, name="edtrainer-watchdog", daemon=True)
             for target in (self._talk, self._await_answers)
@@ -70,7 +71,7 @@ class Watchdog:
                 state = json.dumps([hosts.index, beat, hosts.dispatched])
                 hosts.store.key_value_set(f"{self._beats}/{hosts.index}", state, True)
                 if hosts.serves_store and (fault := self._find_fault()):
-                    self._publish(1, f"{fault} for {self._timeout} s (hosts.timeout). {_ADVICE}")
+                    self._publish(1, f"{fault}. {_ADVICE}")
                 endings = hosts.store.key_value_dir_get(self._ending)
             except RuntimeError:
                 continue  # The other thread decides when silence has lasted too long.
@@ -102,9 +103,14 @@ class Watchdog:
                 seen[index] = value, now
             return now - seen[index][1] > self._timeout
 
+        too_long = f"for {self._timeout} s (hosts.timeout)"
         for index, (beat, dispatched) in states.items():
             if unchanged_too_long(self._beat_at, index, beat):
-                return f"host {index} has been silent"
+                return f"host {index} has been silent {too_long}"
             if dispatched < furthest and unchanged_too_long(self._behind_at, index, dispatched):
-                return f"host {index} has taken no step, while others wait,"
+                return f"host {index} has taken no step, while others wait, {too_long}"
+        if furthest != self._furthest_at[0] or not self._hosts.expects_steps:
+            self._furthest_at = furthest, now
+        if now - self._furthest_at[1] > self._stall_timeout:
+            return f"no host has taken a step for {self._stall_timeout} s (hosts.stall_timeout)"
         return None

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 from edtrainer.config.training import TrainOptions
-from edtrainer.engine.compile_cache import use_compile_cache
+from edtrainer.engine.compile_cache import drop_unshared_cache, use_compile_cache
 from edtrainer.engine.state import TrainState, initial_state
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import write_files
@@ -42,6 +42,7 @@ def run_training(options: TrainOptions, loader: Loader, started_at: float) -> Tr
         folder, hosts = run.folder, run.hosts
         with hosts.together():
             use_compile_cache(options.cache_path)
+        drop_unshared_cache(hosts)
         setup = set_up(options, folder, hosts)
         training = Training(setup, run, loader, started_at)
         steps, saved_step = setup.record.steps, run.saved_step

@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import numpy as np
+import psutil
 import pytest
 import yaml
 from safetensors.numpy import load, load_file
@@ -66,13 +67,20 @@ def test_a_run_stopped_on_two_hosts_goes_on_with_four_and_with_one(train, unbrok
             np.testing.assert_allclose(tensor, expected[name], atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("flag", "message"), [("--seed", "seed: 0 and 1"), ("--out", "All hosts must share it")]
-)
-def test_hosts_that_differ_all_say_so(train, tmp_path, flag, message):
+def test_hosts_that_differ_all_say_so(train, tmp_path):
     command = [*train, "--out", tmp_path / "run", "--cache-dir", tmp_path / "cache"]
-    with hosts_running(command, [*command, flag, 1 if flag == "--seed" else tmp_path / "other"]) as hosts:
-        assert all(message in log and "Traceback" not in log for log in ended(hosts, 2))
+    with hosts_running(command, [*command, "--seed", 1]) as hosts:
+        assert all("seed: 0 and 1" in log and "Traceback" not in log for log in ended(hosts, 2))
+
+
+@pytest.mark.parametrize("is_joining", [False, True])
+def test_sigterm_before_the_hosts_have_joined_asks_for_a_relaunch(train, tmp_path, is_joining):
+    with hosts_running([*train, "--out", tmp_path], ["--version"]) as (host, _):
+        process = psutil.Process(host.pid)
+        # The loader starts before JAX is imported, and the coordinator listens once it waits for the others.
+        wait_for(lambda: process.net_connections() if is_joining else process.children(), host)
+        host.send_signal(signal.SIGTERM)
+        assert "nothing new to save" in ended([host], 75)[0]
 
 
 def test_a_run_lives_in_a_bucket(train, unbroken, tmp_path):

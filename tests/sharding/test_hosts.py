@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import json
 import threading
 import time
@@ -9,10 +10,13 @@ import pytest
 from upath import UPath
 
 from edtrainer.config.hosts import HostOptions
+from edtrainer.engine import compile_cache
 from edtrainer.io.errors import UserError
+from edtrainer.runs import folder as run_folder
 from edtrainer.runs import lock as run_lock
 from edtrainer.sharding import joining, watchdog
 from edtrainer.sharding.hosts import Hosts, own_rows
+from tests.sharding.pods import assert_blocks_share_out_the_batch, pod
 
 
 class Store(dict):
@@ -62,44 +66,95 @@ def test_rows_of_a_host_whose_chips_are_not_neighbours_in_the_mesh():
     assert own_rows(sharding, 16) == [range(4), range(8, 12)]
 
 
-def test_a_host_that_beats_but_takes_no_step_is_stalled_and_a_slow_run_is_not(monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "shape", "slices"),
+    [
+        ("TPU v5 lite", (4, 4, 1), 1),
+        ("TPU v5 lite", (4, 4, 1), 2),
+        ("TPU v6 lite", (4, 8, 1), 1),
+        ("TPU v6 lite", (16, 16, 1), 1),
+        ("TPU v4", (2, 2, 4), 1),
+        ("TPU v5", (2, 2, 2), 1),
+        ("TPU v5", (4, 4, 4), 1),
+    ],
+)
+def test_a_pods_rows_are_cut_into_blocks_of_one_size(kind, shape, slices):
+    for sizes in ({}, {"tp": 2}, {"tp": 8}, {"sp": 2, "ep": 2}):
+        assert_blocks_share_out_the_batch(pod(kind, shape, slices), dp=slices, **sizes)
+
+
+def test_hosts_that_hold_equal_rows_keep_one_block_each():
+    assert assert_blocks_share_out_the_batch(pod("TPU v5", (2, 2, 1), 4), dp=4) == 3 * 4
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """Two hosts under their watchdogs, and a function that waits for the reason why they end."""
     ended = threading.Event()
     monkeypatch.setattr(watchdog, "_BEAT_S", 0.005)
     monkeypatch.setattr(watchdog, "LINGER_S", 0)
     monkeypatch.setattr(watchdog, "end_process", lambda *_: ended.set())
     store = Store()
-    leader, other = Hosts(0, 2, store, "job"), Hosts(1, 2, store, "job")
-    dogs = [watchdog.Watchdog(hosts, timeout=0.5) for hosts in (leader, other)]
-    try:
-        assert not ended.wait(0.8)
-        leader.dispatched = 1
-        assert ended.wait(30)
-    finally:
-        for dog in dogs:
-            dog.stop()
-    assert "host 1 has taken no step" in json.loads(store["job/ending/0"])[1]
+    hosts = Hosts(0, 2, store, "job"), Hosts(1, 2, store, "job")
+    dogs = [watchdog.Watchdog(each, timeout=0.5, stall_timeout=0.1) for each in hosts]
+    yield hosts[0], lambda seconds: ended.wait(seconds) and json.loads(store["job/ending/0"])[1]
+    for dog in dogs:
+        dog.stop()
 
 
-SLURM = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
+def test_a_host_that_beats_but_takes_no_step_is_stalled_and_a_slow_run_is_not(watched):
+    leader, ending = watched
+    assert not ending(0.8)
+    leader.dispatched = 1
+    assert "host 1 has taken no step" in ending(30)
 
 
-@pytest.mark.parametrize(
-    ("environment", "count", "expected"),
-    [
-        ({}, None, None),
-        ({"KUBERNETES_SERVICE_HOST": "x"}, None, None),
-        ({"SLURM_NTASKS": "4"}, None, None),
-        (SLURM, 1, None),
-        (SLURM, None, {"cluster_detection_method": "slurm", "local_device_ids": []}),
-        (
-            SLURM | {"SLURM_NTASKS": "16"},
-            None,
-            {"cluster_detection_method": "slurm", "local_device_ids": None},
-        ),
-    ],
-)
-def test_only_a_real_cluster_is_looked_for(environment, count, expected):
-    assert joining.find_cluster(HostOptions(count=count), environment) == expected
+def test_a_stall_of_all_hosts_ends_them_but_a_long_save_does_not(watched):
+    leader, ending = watched
+    with leader.expecting_steps():
+        with leader.expecting_steps(False):
+            assert not ending(0.3)
+        assert "no host has taken a step" in ending(30)
+
+
+def test_gpu_hosts_keep_a_compile_cache_only_if_all_see_the_same(tmp_path, monkeypatch, capsys):
+    host, settings = threading.local(), {}
+    config = SimpleNamespace(jax_compilation_cache_dir=str(tmp_path), update=settings.__setitem__)
+    monkeypatch.setattr(compile_cache, "jax", SimpleNamespace(config=config, default_backend=lambda: "gpu"))
+    monkeypatch.setattr(compile_cache.compilation_cache, "reset_cache", lambda: None)
+    monkeypatch.setattr(compile_cache, "to_path", lambda folder: host.disk)
+    (tmp_path / "jit_step-cache").touch()
+
+    def launch(hosts, is_shared):
+        host.disk = tmp_path if is_shared or hosts.is_leader else tmp_path / "cold"
+        compile_cache.drop_unshared_cache(hosts)
+
+    on_three_hosts(lambda hosts: launch(hosts, is_shared=True))
+    assert not settings
+    on_three_hosts(lambda hosts: launch(hosts, is_shared=False))
+    assert settings == {"jax_enable_compilation_cache": False, "jax_compilation_cache_dir": None}
+    assert capsys.readouterr().err.count("differs between the hosts") == 1
+
+
+@pytest.mark.parametrize("hidden_s", [61, 1000])
+def test_a_host_waits_as_long_as_nfs_may_hide_a_new_file(tmp_path, monkeypatch, hidden_s):
+    record, slept = SimpleNamespace(launch="this"), []
+
+    def read_record():
+        if len(slept) == 1:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return record if sum(slept) >= hidden_s else None
+
+    folder = run_folder.RunFolder(tmp_path)
+    monkeypatch.setattr(folder, "read_record", read_record)
+    monkeypatch.setattr(run_folder, "time", SimpleNamespace(sleep=slept.append))
+    with (
+        pytest.raises(UserError, match="All hosts must share it")
+        if hidden_s > 61
+        else contextlib.nullcontext()
+    ):
+        folder.check_visible(record)
+    assert 61 <= sum(slept) < 100
 
 
 def test_tpu_vms_and_indexed_kubernetes_jobs_are_left_to_jax(monkeypatch):
