@@ -14,6 +14,7 @@ from edtrainer.launch.command import Command, at_least, subcommand
 
 # sbatch reads its directives with rules of its own, so nothing that needs quoting is let in.
 _DIRECTIVE = re.compile(r"--[a-z][a-z-]*(=[\w@%+=:,./&|*\[\]-]+)?")
+RESTARTS = 20
 
 
 def add_command(group: Any) -> None:
@@ -21,15 +22,15 @@ def add_command(group: Any) -> None:
     add("--nodes", type=at_least(1), required=True, metavar="N", help="How many machines to ask for.")
     add("--gpus-per-node", type=at_least(0), required=True, metavar="N", help="Each gets a task; 0 for CPUs.")
     add("--cpus-per-task", type=at_least(1), default=8, metavar="N", help="Default: 8.")
+    add("--restarts", type=at_least(0), default=RESTARTS, metavar="N", help="The most requeues; default 20.")
     add("--sbatch", action="append", default=[], metavar="OPTION", help="As in --sbatch=--time=4:00:00.")
     add("--script", default="edtrainer.sbatch", metavar="FILE", help="Default: edtrainer.sbatch.")
 
 
 def _launch(given: argparse.Namespace, command: Command) -> int:
     command.check()
-    script = batch_script(
-        command.on_this_python, given.nodes, given.gpus_per_node, given.cpus_per_task, given.sbatch
-    )
+    asked = given.nodes, given.gpus_per_node, given.cpus_per_task
+    script = batch_script(command.on_this_python, *asked, given.sbatch, given.restarts)
     if given.dry_run:
         print(printable(script), end="")
         return 0
@@ -45,7 +46,12 @@ def _launch(given: argparse.Namespace, command: Command) -> int:
 
 
 def batch_script(
-    command: Sequence[str], nodes: int, gpus_per_node: int, cpus_per_task: int, directives: Sequence[str]
+    command: Sequence[str],
+    nodes: int,
+    gpus_per_node: int,
+    cpus_per_task: int,
+    directives: Sequence[str],
+    restarts: int = RESTARTS,
 ) -> str:
     """`directives` are sbatch's own options. They come last, and so win over ours."""
     for directive in directives:
@@ -54,11 +60,16 @@ def batch_script(
                 f"{directive!r} cannot be an #SBATCH line. Write it as --name=value, with no spaces or "
                 "quotes, or pass it to sbatch itself."
             )
+    # SLURM would hide the tasks' GPUs from each other, and NCCL then cannot connect them.
+    per_task = [directive for directive in directives if directive.partition("=")[0] == "--gpus-per-task"]
+    directives = [directive for directive in directives if directive not in per_task]
+    share = per_task[-1].partition("=")[2] if per_task else "1"
+    if not (share.isdecimal() and int(share) and gpus_per_node % int(share) == 0):
+        raise UserError(f"{per_task[-1]} must be a number that divides --gpus-per-node ({gpus_per_node}).")
     ours = [
         "--job-name=edtrainer",
         f"--nodes={nodes}",
-        # JAX gives each task the GPU of its number on the node, so each must see them all.
-        f"--ntasks-per-node={max(gpus_per_node, 1)}",
+        f"--ntasks-per-node={max(gpus_per_node // int(share), 1)}",
         *[f"--gpus-per-node={gpus_per_node}"] * bool(gpus_per_node),
         f"--cpus-per-task={cpus_per_task}",
         "--mem=0",
@@ -81,10 +92,15 @@ def batch_script(
 # queues again and resumes. This shell gets the signal only when the job is cancelled or preempted.
 trap 'ended_by_slurm=yes' TERM
 cd {shlex.quote(os.getcwd())} || exit
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" {shlex.join(command)}
+# The first task to exit must not get the others killed, whatever this cluster's defaults are.
+srun --kill-on-bad-exit=0 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" {shlex.join(command)}
 status=$?
 if [ "$status" -eq {Interrupted.exit_status} ] && [ -z "${{ended_by_slurm:-}}" ]; then
-  scontrol requeue "$SLURM_JOB_ID"
+  if [ "${{SLURM_RESTART_COUNT:-0}}" -lt {restarts} ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+  else
+    echo "Not requeued: the limit of {restarts} restarts is reached. Submit the script again to resume." >&2
+  fi
 fi
 exit "$status"
 """

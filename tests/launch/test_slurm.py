@@ -16,10 +16,14 @@ def launch(*flags):
     return main(["launch", "slurm", "--nodes", "4", "--gpus-per-node", "8", *flags, *TRAIN])
 
 
-def run_as_slurm(script, programs, srun):
+def run_as_slurm(script, programs, srun, **variables):
     programs.add("srun", srun)
     programs.add("scontrol", 'echo "$*" >&2')
-    variables = {"PATH": f"{programs.folder}:/usr/bin:/bin", "SLURM_JOB_ID": "42", "SLURM_CPUS_PER_TASK": "8"}
+    variables |= {
+        "PATH": f"{programs.folder}:/usr/bin:/bin",
+        "SLURM_JOB_ID": "42",
+        "SLURM_CPUS_PER_TASK": "8",
+    }
     return subprocess.run(["bash", "-c", script], cwd="/", env=variables, capture_output=True, text=True)
 
 
@@ -30,7 +34,13 @@ def test_the_command_and_the_folder_reach_srun_as_typed(programs, tmp_path, monk
     monkeypatch.chdir(folder)
     command = [awkward_text(generator) for _ in range(300)]
     done = run_as_slurm(batch_script(command, 1, 1, 8, []), programs, 'printf "%s\\0" "$PWD" "$@"')
-    assert done.stdout.split("\0")[:-1] == [str(folder), "--cpus-per-task=8", *command]
+    assert done.stdout.split("\0")[:-1] == [
+        str(folder),
+        "--kill-on-bad-exit=0",
+        "--wait=0",
+        "--cpus-per-task=8",
+        *command,
+    ]
     assert not list(folder.iterdir())
 
 
@@ -41,6 +51,20 @@ def test_the_command_and_the_folder_reach_srun_as_typed(programs, tmp_path, monk
 def test_only_a_job_that_saved_and_was_not_cancelled_queues_again(programs, srun, status, requeued):
     done = run_as_slurm(batch_script(["train"], 1, 1, 8, []), programs, srun)
     assert (done.returncode, done.stderr) == (status, "requeue 42\n" * requeued)
+
+
+@pytest.mark.parametrize(("earlier", "said"), [("1", "requeue 42"), ("2", "the limit of 2 restarts")])
+def test_requeues_are_bounded(programs, earlier, said):
+    script = batch_script(["train"], 1, 1, 8, [], restarts=2)
+    [line] = run_as_slurm(script, programs, "exit 75", SLURM_RESTART_COUNT=earlier).stderr.splitlines()
+    assert said in line
+
+
+def test_gpus_per_task_sets_the_number_of_tasks_and_hides_no_gpu(capsys):
+    assert launch("--sbatch=--gpus-per-task=4", "--dry-run") == 0
+    script = capsys.readouterr().out
+    assert "--ntasks-per-node=2\n#SBATCH --gpus-per-node=8" in script and "--gpus-per-task" not in script
+    assert launch("--sbatch=--gpus-per-task=3", "--dry-run") == 2
 
 
 def test_the_script_asks_for_a_task_per_gpu_and_the_users_options_win(tmp_path, monkeypatch, capsys):
