@@ -87,9 +87,9 @@ class RunBucket(Bucket):
 
 
 @contextlib.contextmanager
-def run_bucket():
+def run_bucket(handler=RunBucket):
     """Yields the server. Its `variables` point every client at it, and at no other address."""
-    with serving(RunBucket) as server:
+    with serving(handler) as server:
         server.generations, server.uploads = {}, {}
         server.counter, server.lock = itertools.count(1), threading.Lock()
         loopback = server.url.removeprefix("http://")

@@ -1,6 +1,7 @@
 """Find a model's or a tokenizer's files, in a folder, in a bucket or on the Hugging Face Hub."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -12,7 +13,7 @@ from typing import Any
 
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import children, default_cache_path, explained, is_local, to_path, writing
-from edtrainer.io.retries import when_hub_answers
+from edtrainer.io.retries import dropped_connections, when_hub_answers
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 
@@ -43,7 +44,8 @@ def locate(name: str, patterns: Sequence[str], option: str) -> Path:
     try:
         with contextlib.nullcontext() if is_large and sys.stderr.isatty() else disable_progress_bars():
             files = {"allow_patterns": list(patterns), "ignore_patterns": ["original/*"]}
-            return Path(when_hub_answers(lambda: snapshot_download(repo, revision=revision, **files)))
+            download = functools.partial(snapshot_download, repo, revision=revision, **files)
+            return Path(when_hub_answers(download, dropped_connections()))
     except (OSError, ValueError) as error:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(

@@ -9,21 +9,30 @@ from edtrainer.io.terminal import warn
 
 T = TypeVar("T")
 # The Hub counts requests in windows of five minutes.
-PAUSES_S = (2.0, 8.0, 30.0, 90.0, 200.0)
+PAUSES_S = (0.5, 2.0, 8.0, 30.0, 90.0, 200.0)
 _BUSY = (429, 500, 502, 503, 504)
 
 
-def when_hub_answers(action: Callable[[], T]) -> T:
+def when_hub_answers(action: Callable[[], T], despite: tuple[type[Exception], ...] = ()) -> T:
+    """`despite` are the faults of the network to wait out too. Others may mean that this host is offline."""
     for pause in PAUSES_S:
         try:
             return action()
         except Exception as error:
-            if (status := hub_status(error)) not in _BUSY:
+            status = hub_status(error)
+            if status not in _BUSY and not any(isinstance(each, despite) for each in _causes(error)):
                 raise
         pause *= random.uniform(1, 1.5)  # The hosts of a pod were all turned away together.
-        warn(f"the Hugging Face Hub answered {status}. Trying again in {pause:.0f} s.")
+        fault = f"answered {status}" if status else "broke off"
+        warn(f"the Hugging Face Hub {fault}. Trying again in {pause:.0f} s.")
         time.sleep(pause)
     return action()
+
+
+def dropped_connections() -> tuple[type[Exception], ...]:
+    import httpx2
+
+    return httpx2.ReadError, httpx2.RemoteProtocolError
 
 
 def hub_status(error: BaseException) -> int | None:

@@ -11,21 +11,20 @@ import numpy as np
 from edtrainer.data.markers import sample_chat
 from edtrainer.data.tokenizer import Tokenizer, load_tokenizer
 from edtrainer.io.errors import RunFailed, UserError
-from edtrainer.io.files import children, is_local
 from edtrainer.io.hub import locate
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import Architecture
 from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
 from edtrainer.models.hf.export import export_reads
 from edtrainer.models.hf.naming import Index, Naming, ReadTensor
-from edtrainer.models.hf.remote_tensors import RemoteSafetensors
-from edtrainer.models.hf.tensor_files import Safetensors, TensorFiles
+from edtrainer.models.hf.tensor_files import Safetensors
 from edtrainer.models.layer_by_layer import WINDOW_BYTES, Arrays, logits_by_layer, read_layers
 from edtrainer.models.settings import read_json
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.pretrained.checkpoint_weights import host_mesh
 from edtrainer.pretrained.config_files import GENERATION_FILE, stop_ids, trained_stops
 from edtrainer.pretrained.source import ModelSource
+from edtrainer.pretrained.weight_files import open_weights
 from edtrainer.pretrained.written_weights import WrittenWeights
 
 _TEXT = "It's 1984, and THE café has  12 cats.\n\nif (x_y) {\n\treturn 3.50;\n} дом, 猫, cafe\u0301 😀"
@@ -117,9 +116,7 @@ class Proof:
             if source.architecture.config != self.architecture.config:
                 _fail(folder, "its config.json describes another model")
             stops = self._check_text(folder, source.generation_file)
-            paths = [path for path in children(folder) if path.match("model*.safetensors")]
-            files = None if is_local(folder) else RemoteSafetensors(paths)
-            weights = TensorFiles(source.folder, source.architecture, files)
+            weights = open_weights(str(folder), source.folder, source.architecture, may_download=False)
             yield read, stops
         except UserError as error:
             _fail(folder, str(error))

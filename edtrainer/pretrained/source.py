@@ -24,10 +24,11 @@ from edtrainer.models.hf.export import json_bytes
 from edtrainer.models.hf.loading import WeightSource
 from edtrainer.models.hf.new_head import NewHead
 from edtrainer.models.hf.new_rows import NewRows
-from edtrainer.models.hf.tensor_files import INDEX_FILE, TensorFiles
+from edtrainer.models.hf.tensor_files import TensorFiles
 from edtrainer.models.settings import read_json
 from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
 from edtrainer.pretrained.config_files import GENERATION_FILE, config_files
+from edtrainer.pretrained.weight_files import open_weights
 from edtrainer.runs.folder import RunFolder, RunRecord, find_in_run
 
 _PROCESSOR_TEMPLATE = "chat_template.json"
@@ -171,7 +172,7 @@ class ModelSource:
         return processor | config_files(self.architecture.settings, self.generation_file, tokenizer, chat)
 
     def weights(self) -> WeightSource:
-        """Fetches the weights and checks them, without reading them yet. An adapter is merged in."""
+        """Finds the weights and checks them, without reading them yet. An adapter is merged in."""
         if self.base:
             return Adapted(self.base.weights(), locate(self.name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], "model"))
         if self.stored:
@@ -182,7 +183,7 @@ class ModelSource:
             return TensorFiles(self.folder, self.architecture, self.easydel)
         if self.checkpoint:
             return CheckpointWeights(self.checkpoint, self.architecture)
-        return TensorFiles(locate(self.files, ["model*.safetensors", INDEX_FILE], "model"), self.architecture)
+        return open_weights(self.files, self.folder, self.architecture)
 
     def frozen_dtype(self) -> str:
         """The weights' type, with no download: that of local files, else of config.json, else float32."""

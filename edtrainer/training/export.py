@@ -1,12 +1,13 @@
 """Write a run's model and adapter from the devices, and read them back."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 from edtrainer.data.markers import turn_end
-from edtrainer.io.files import replacing_files, write_files
+from edtrainer.io.files import replacing_files, write_files, writing
 from edtrainer.io.terminal import say, warn
 from edtrainer.models.hf.adapters import adapter_files, read_adapter
-from edtrainer.models.hf.export import WEIGHT_FILES, export_reads, load_carried, write_model
+from edtrainer.models.hf.export import WEIGHT_FILES, load_carried, write_model
 from edtrainer.models.hf.merging import read_from_devices, read_merged
 from edtrainer.models.weights import Params
 from edtrainer.pretrained.proof import Proof
@@ -21,20 +22,24 @@ _RARELY_STOPS = 0.02
 def export_run(
     setup: Setup, run: RunFolder, hosts: Hosts, arrays: Params, config_files: Mapping[str, bytes]
 ) -> None:
-    """Every host takes part in each read from the devices, and the leader does the rest."""
+    """Every host takes part in each read from the devices, and in uploads. The leader does the rest."""
     architecture, tuning = setup.source.architecture, setup.placement.decoder.tuning
     proof = Proof(architecture, tuning, setup.tokenizer, setup.data.shape != "lm", setup.options.cache_path)
     stored = read_from_devices(arrays)
     adapter = read_adapter(architecture, tuning.lora, stored, tuning.tokens) if tuning.lora else {}
     read = read_merged(architecture.config, tuning, stored)
     written = WrittenWeights(architecture, read)
+    with ExitStack() as stack:
+        stack.enter_context(writing(folder := run.model))
+        if hosts.is_leader:
+            folder = stack.enter_context(replacing_files(run.model, WEIGHT_FILES))
+        hosts.gather()  # The earlier export's files are gone.
+        write_model(
+            folder, architecture, config_files, written.read, carried=load_carried(run.base), hosts=hosts
+        )
     if hosts.is_leader:
-        with replacing_files(run.model, WEIGHT_FILES) as folder:
-            write_model(folder, architecture, config_files, written.read, carried=load_carried(run.base))
         logits = proof.trainer_logits(stored)
     else:
-        for source in export_reads(architecture):
-            read(*source)
         for _ in proof.trainer_arrays(stored):
             pass
 

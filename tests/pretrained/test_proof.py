@@ -4,16 +4,14 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import fsspec
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import edtrainer
 from edtrainer.data.tokenizer import load_tokenizer
-from edtrainer.io.files import to_path, write_files
+from edtrainer.io.files import write_files
 from edtrainer.models.hf.export import export_reads, write_model
-from edtrainer.models.hf.remote_tensors import RemoteSafetensors
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.pretrained import checkpoint_weights
 from edtrainer.pretrained.proof import Proof
@@ -127,11 +125,3 @@ def test_a_checkpoint_is_read_once_for_an_export_whose_tensors_are_fused(tmp_pat
     for name, index in export_reads(phi3):
         weights.tensor(name, index)
     assert sorted(restored) == sorted(phi3.weights)
-
-
-def test_tensors_in_a_bucket_are_read_by_range(exported):
-    fsspec.filesystem("memory").put_file(str(exported[0] / "model.safetensors"), "/ranged/model.safetensors")
-    remote = RemoteSafetensors([to_path("memory://ranged/model.safetensors")])
-    for name, tensor in load_file(exported[0] / "model.safetensors").items():
-        for part in (), (slice(3, 9), slice(2, 5))[: tensor.ndim]:
-            np.testing.assert_array_equal(remote.read(name, part), tensor[part], strict=True)

@@ -78,7 +78,7 @@ class Adapted(WeightSource):
     """A model's weights with an adapter merged in."""
 
     def __init__(self, base: WeightSource, folder: Path) -> None:
-        self.base, self.architecture = base, base.architecture
+        self.base, self.architecture, self.is_remote = base, base.architecture, base.is_remote
         if not (folder / ADAPTER_WEIGHTS).exists():
             raise UserError(
                 f"{folder}: no {ADAPTER_WEIGHTS} here. Pickled adapters (.bin) can run code when read: save "

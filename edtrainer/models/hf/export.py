@@ -4,6 +4,8 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,15 @@ import numpy as np
 import safetensors.numpy
 
 from edtrainer.io.errors import RunFailed
-from edtrainer.io.files import write_files
-from edtrainer.io.hub import locate
+from edtrainer.io.files import is_local, write_files
+from edtrainer.io.ranges import bucket_files
 from edtrainer.models.families import Architecture
 from edtrainer.models.families.multimodal import TEXT_CONFIG
 from edtrainer.models.hf.loading import Tensors, Unread
-from edtrainer.models.hf.naming import Index, Naming, ReadTensor
+from edtrainer.models.hf.naming import Files, Index, Naming, ReadTensor
+from edtrainer.models.hf.remote_tensors import RemoteSafetensors
 from edtrainer.models.hf.tensor_files import INDEX_FILE, SINGLE_FILE, Safetensors, unread
+from edtrainer.sharding.hosts import Hosts
 
 _CARRIED = "carried"
 FILE_BYTES = 2 * 2**30
@@ -34,10 +38,12 @@ def write_model(
     dtype: str | None = None,
     file_bytes: int = FILE_BYTES,
     carried: Tensors | None = None,
+    hosts: Hosts | None = None,
 ) -> None:
     """Write the weights, and `config_files` beside them.
 
-    The `carried` tensors keep their type, whatever `dtype` is.
+    The `carried` tensors keep their type, whatever `dtype` is. All `hosts` must call this, and make the
+    same reads. In a bucket they take turns to write the files, and on a disk host 0 writes all.
     """
     naming, bytes_by_dtype = Naming.published(architecture), Counter[str]()
     dtype = export_dtype(architecture, dtype)
@@ -51,7 +57,9 @@ def write_model(
         return tensor
 
     own = {name: Unread(naming.shape(name), partial(as_stored, name)) for name in naming.sources}
-    index = _write_tensors(folder, "model", own | (carried or {}), file_bytes)
+    index = _write_tensors(folder, "model", own, carried or {}, file_bytes, hosts or Hosts())
+    if hosts and not hosts.is_leader:
+        return
 
     rest = dict(config_files)
     settings = json.loads(rest.pop("config.json")) | {"architectures": [architecture.family.class_name]}
@@ -76,23 +84,35 @@ def export_dtype(architecture: Architecture, asked: str | None) -> str | None:
 
 
 def export_reads(architecture: Architecture) -> list[tuple[str, Index]]:
-    """List the reads that `write_model` makes, in order, for the hosts that only take part in them."""
+    """List the reads that `write_model` makes, in order."""
     return [at for sources in Naming.published(architecture).sources.values() for at in sources]
 
 
 def save_carried(folder: Path, carried: Tensors) -> None:
     """Keep a run's own copy of the tensors that it does not train."""
-    _write_tensors(folder, _CARRIED, carried, FILE_BYTES)
+    _write_tensors(folder, _CARRIED, {}, carried, FILE_BYTES, Hosts())
 
 
 def load_carried(folder: Path) -> Tensors:
     pattern = f"{_CARRIED}*.safetensors"
-    files = Safetensors(sorted(locate(str(folder), [pattern], "model").glob(pattern)))
+    files: Files
+    if is_local(folder):
+        files = Safetensors(sorted(folder.glob(pattern)))
+    else:
+        files = RemoteSafetensors(
+            file for name, file in sorted(bucket_files(folder).items()) if fnmatch(name, pattern)
+        )
     return unread(files, files.headers)
 
 
-def _write_tensors(folder: Path, stem: str, tensors: Tensors, file_bytes: int) -> dict[str, Any]:
-    """Write files of at most `file_bytes` each, or of one larger tensor, and return their index."""
+def _write_tensors(
+    folder: Path, stem: str, own: Tensors, carried: Tensors, file_bytes: int, hosts: Hosts
+) -> dict[str, Any]:
+    """Write files of at most `file_bytes` each, or of one larger tensor. Host 0 gets their index.
+
+    Every host reads each of the `own` tensors, and host 0 alone the `carried` ones.
+    """
+    tensors = own | carried
     groups: list[list[str]] = []
     room = 0
     for name, tensor in tensors.items():
@@ -101,15 +121,27 @@ def _write_tensors(folder: Path, stem: str, tensors: Tensors, file_bytes: int) -
             room = file_bytes
         groups[-1].append(name)
         room -= size
-    weight_map, total = dict[str, str](), 0
-    for number, group in enumerate(groups, 1):
-        file_name = stem + f"-{number:05}-of-{len(groups):05}" * (len(groups) > 1) + ".safetensors"
-        arrays = {name: tensors[name].read() for name in group}
-        total += sum(array.nbytes for array in arrays.values())
-        (folder / file_name).write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
-        weight_map |= dict.fromkeys(group, file_name)
-        del arrays
+    weight_map, total, writers = dict[str, str](), 0, 1 if is_local(folder) else hosts.count
+    # In a thread, so that this host takes part in the reads for the others' files meanwhile.
+    with ThreadPoolExecutor(1) as thread:
+        written = thread.submit(int)
+        for number, group in enumerate(groups):
+            file_name = stem + f"-{number + 1:05}-of-{len(groups):05}" * (len(groups) > 1) + ".safetensors"
+            if is_own := hosts.index == (0 if carried.keys() & group else number % writers):
+                written.result()
+            arrays = {name: tensors[name].read() for name in group if is_own or name not in carried}
+            total += sum(array.nbytes for array in arrays.values())
+            if is_own:
+                written = thread.submit(_write_file, folder / file_name, arrays)
+            weight_map |= dict.fromkeys(group, file_name)
+            del arrays
+        written.result()
+    hosts.gather()
     return {"metadata": {"total_size": total}, "weight_map": weight_map}
+
+
+def _write_file(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    path.write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
 
 
 def json_bytes(values: Mapping[str, Any]) -> bytes:

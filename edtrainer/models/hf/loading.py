@@ -2,9 +2,9 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.families import Architecture
+from edtrainer.models.hf.exchange import read_and_exchange, read_own_shards
 from edtrainer.models.hf.naming import Index
 from edtrainer.models.tuning.quantization import quantize
 from edtrainer.models.tuning.tuning import Tuning, part_corner, stands_for
@@ -36,6 +37,8 @@ class WeightSource(ABC):
     architecture: Architecture
     # The narrowest type that holds all of them exactly.
     dtype = "float32"
+    # Whether each read crosses a network.
+    is_remote = False
 
     @abstractmethod
     def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
@@ -63,13 +66,12 @@ class WeightSource(ABC):
         return arrays
 
     def _layers(self, name: str, which: range, mesh: Mesh, dtype: str) -> jax.Array:
-        """A stretch of a stack. Each host reads only the slices that its own devices hold."""
+        """A stretch of a stack. Each host reads only its own devices' share of it."""
         weight = self.architecture.weights[name]
         whole = [range(size) for size in weight.shape]
         whole[0] = which or whole[0]
 
-        def read(index: Any) -> np.ndarray:
-            spans = [span[part] for span, part in zip(whole, index, strict=True)]
+        def read(spans: Sequence[range]) -> np.ndarray:
             shard = np.empty([len(span) for span in spans], jnp.dtype(dtype))
             part = tuple(slice(span.start, span.stop) for span in spans[weight.stacked :])
             for at in np.ndindex(shard.shape[: weight.stacked]):
@@ -78,7 +80,10 @@ class WeightSource(ABC):
                 )
             return shard
 
-        return jax.make_array_from_callback(tuple(map(len, whole)), weight.sharding(mesh), read)
+        # Several hosts always exchange, since one may have the files on its disk and another not.
+        if self.is_remote or mesh.is_multi_process:
+            return read_and_exchange(whole, weight.stacked, dtype, weight.sharding(mesh), read)
+        return read_own_shards(whole, weight.sharding(mesh), read)
 
     def _quantized(self, name: str, forms: dict[str, Weight], bits: int, mesh: Mesh) -> Params:
         """A layer at a time, since the stack as it is stored may be larger than all that the run holds."""

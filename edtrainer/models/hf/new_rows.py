@@ -30,7 +30,7 @@ class NewRows(WeightSource):
 
         A row in `if_untrained` starts anew only where it is untrained: as that other token's, or the mean.
         """
-        self.architecture, self.dtype = architecture, base.dtype
+        self.architecture, self.dtype, self.is_remote = architecture, base.dtype, base.is_remote
         self._base, self._new, self._stored = base, new, base.architecture.config.vocab
         self._old = {
             token: like for token, like in if_untrained.items() if token < self._stored and token not in new

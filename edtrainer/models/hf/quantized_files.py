@@ -1,9 +1,7 @@
 """Read files of FP8 or MXFP4 weights as if they held bfloat16."""
 
-import json
 from collections.abc import Mapping
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache
 from typing import Any, Protocol
 
 import jax.numpy as jnp
@@ -16,14 +14,19 @@ from edtrainer.models.hf.naming import Files
 _MX_BLOCK = 32
 
 
-class OnDisk(Files, Protocol):
-    paths: dict[str, Path]
+class Stored(Files, Protocol):
+    @property
+    def paths(self) -> Mapping[str, object]:
+        """The file of each tensor."""
+
+    def read_bytes(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        """Read an 8-bit tensor as uint8."""
 
 
 class Dequantized:
     """Shows each quantised tensor under its plain name, and hides its scales."""
 
-    def __init__(self, files: OnDisk, quantization: Mapping[str, Any]) -> None:
+    def __init__(self, files: Stored, quantization: Mapping[str, Any]) -> None:
         self._files, self._block = files, quantization.get("weight_block_size")
         self.headers = dict(files.headers)
         for name, (shape, dtype) in files.headers.items():
@@ -69,7 +72,7 @@ class Dequantized:
     def _read_fp8(self, name: str, index: tuple[slice, ...], spans: list[range]) -> np.ndarray:
         scales = f"{name}_scale_inv"
         if self._files.headers[scales][1] == "F8_E8M0":
-            factors = self._bytes(scales).view(jnp.float8_e8m0fnu).astype(np.float32)
+            factors = self._files.read_bytes(scales).view(jnp.float8_e8m0fnu).astype(np.float32)
         else:
             factors = self._files.read(scales).astype(np.float32)
         if self._block and len(spans) > 1:
@@ -77,7 +80,7 @@ class Dequantized:
                 np.array(span) // side for span, side in zip(spans[-2:], self._block, strict=True)
             )
             factors = factors[index[:-2]].take(columns, -1).take(rows, -2)
-        values = self._bytes(name)[index].view(jnp.float8_e4m3fn).astype(np.float32)
+        values = self._files.read_bytes(name, index).view(jnp.float8_e4m3fn).astype(np.float32)
         return np.asarray(values * factors, jnp.bfloat16)
 
     def _read_mxfp4(self, name: str, experts: range, inputs: range, outputs: range) -> np.ndarray:
@@ -90,21 +93,6 @@ class Dequantized:
         codes, scales = (self._files.read(f"{name}_{part}", index) for part in ("blocks", "scales"))
         values = _mxfp4_pairs()[scales[..., None], codes].view(jnp.bfloat16).reshape(*codes.shape[:2], -1)
         return values[..., inputs.start - first * _MX_BLOCK :][..., : len(inputs)].mT
-
-    def _bytes(self, name: str) -> np.ndarray:
-        """Map an 8-bit tensor from its file, since safetensors has no such floats for NumPy."""
-        path = self._files.paths[name]
-        start, header = _header(path, path.stat().st_mtime_ns)
-        offset = start + header[name]["data_offsets"][0]
-        return np.memmap(path, np.uint8, "r", offset, self._files.headers[name][0] or (1,))
-
-
-@lru_cache(maxsize=4)
-def _header(path: Path, modified: int) -> tuple[int, Mapping[str, Any]]:
-    """Return where the data starts, and the header, which safetensors has already checked."""
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        return 8 + size, json.loads(file.read(size))
 
 
 @cache

@@ -1,9 +1,11 @@
 """Read a model's safetensors files, a slice at a time."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Container, Iterable, Iterator, Mapping
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -12,7 +14,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.models.families import Architecture
 from edtrainer.models.hf.loading import Tensors, Unread, WeightSource
 from edtrainer.models.hf.naming import Files, Index, Naming
-from edtrainer.models.hf.quantized_files import Dequantized
+from edtrainer.models.hf.quantized_files import Dequantized, Stored
 from edtrainer.models.settings import read_json
 
 SINGLE_FILE = "model.safetensors"
@@ -24,6 +26,10 @@ _DERIVED = (".inv_freq", ".attn.bias", ".attn.masked_bias")
 _WRAPPERS = re.compile(
     r"^(module\.|_orig_mod\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 class Safetensors:
@@ -40,12 +46,19 @@ class Safetensors:
             name = self._stored_names[name]
             return file.get_slice(name)[index] if index else file.get_tensor(name)
 
+    def read_bytes(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        """Map an 8-bit tensor from its file, since safetensors has no such floats for NumPy."""
+        path = self.paths[name]
+        start, header = _header(path, path.stat().st_mtime_ns)
+        offset = start + header[self._stored_names[name]]["data_offsets"][0]
+        return np.memmap(path, np.uint8, "r", offset, self.headers[name][0] or (1,))[index]
+
     def _read_header(self, path: Path) -> None:
         spelt_out = {short: name for name, short in DTYPES.items()}
         try:
             with safe_open(path, framework="numpy") as file:
                 for stored in file.keys():  # noqa: SIM118 (the file is not iterable)
-                    tensor, header = _WRAPPERS.sub("", stored), file.get_slice(stored)
+                    tensor, header = unwrapped(stored), file.get_slice(stored)
                     self.paths[tensor], self._stored_names[tensor] = path, stored
                     dtype = spelt_out.get(header.get_dtype(), header.get_dtype())
                     self.headers[tensor] = tuple(header.get_shape()), dtype
@@ -55,12 +68,22 @@ class Safetensors:
             ) from None
 
 
+@lru_cache(maxsize=4)
+def _header(path: Path, modified: int) -> tuple[int, Mapping[str, Any]]:
+    """Return where the data starts, and the header, which safetensors has already checked."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return 8 + size, json.loads(file.read(size))
+
+
 class TensorFiles(WeightSource):
     """The weights in a Hugging Face folder, or in `files`, checked against the config when opened."""
 
     def __init__(self, folder: Path, architecture: Architecture, files: Files | None = None) -> None:
         self.architecture, self._folder = architecture, folder
-        self._files = files or _open(folder, architecture)
+        self._files = files or dequantized(
+            Safetensors(folder / name for name in weight_files(folder)), architecture
+        )
         self._naming, problems = self._closest_naming()
         if len(problems) == 1 and problems[0].endswith("lm_head.weight is missing"):
             raise UserError(
@@ -123,19 +146,19 @@ def unread(files: Files, names: Iterable[str]) -> Tensors:
     return {name: Unread(files.headers[name][0], partial(files.read, name)) for name in names}
 
 
-def _open(folder: Path, architecture: Architecture) -> Files:
-    files = Safetensors(_list_files(folder))
+def dequantized(files: Stored, architecture: Architecture) -> Files:
     return Dequantized(files, architecture.quantization) if architecture.quantization else files
 
 
-def _list_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
+def weight_files(folder: Path, elsewhere: Container[str] = ()) -> list[str]:
+    """Name the files that hold the weights. Those `elsewhere` count as in the folder, but for the index."""
+    if SINGLE_FILE in elsewhere or (folder / SINGLE_FILE).exists():
+        return [SINGLE_FILE]
     if (folder / INDEX_FILE).exists():
         files = read_json(folder / INDEX_FILE).get("weight_map")
         if not isinstance(files, dict) or any(Path(str(name)).name != name for name in files.values()):
             raise UserError(f"{folder / INDEX_FILE}: weight_map must name files beside it. Fetch it again.")
-        return [folder / name for name in sorted(set(files.values()))]
+        return sorted(set(map(str, files.values())))
     if any(folder.glob("pytorch_model*.bin")):
         raise UserError(
             f"{folder}: the weights are pickles, which can run code when read. Convert them to safetensors, "
