@@ -38,7 +38,7 @@ def dropped_connections() -> tuple[type[Exception], ...]:
 def hub_status(error: BaseException) -> int | None:
     """Return the HTTP status behind an error, which the Hub's libraries may have wrapped in their own."""
     responses = (getattr(each, "response", None) for each in _causes(error))
-    return next((each.status_code for each in responses if hasattr(each, "status_code")), None)
+    return next(filter(None, (getattr(each, "status_code", None) for each in responses)), None)
 
 
 def is_hub_out_of_reach(error: BaseException) -> bool:

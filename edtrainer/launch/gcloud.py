@@ -161,7 +161,9 @@ class Tpu:
         parts = sorted(set(node_states)) + [f"queued resource {queue_state}"] * bool(request)
         if reason := queue.get("failedData", {}).get("error", {}).get("message"):
             parts.append(reason)
-        node = next(iter(nodes or [spec.get("node", {}) for spec in _node_specs(request)]), {})
+        node: dict[str, Any] = next(
+            iter(nodes or [spec.get("node", {}) for spec in _node_specs(request)]), {}
+        )
         return State(
             phase,
             ", ".join(parts) or "not there",

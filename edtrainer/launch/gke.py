@@ -22,7 +22,7 @@ from edtrainer.launch.command import Command, at_least, print_commands, subcomma
 from edtrainer.launch.gke_nodes import Nodes
 from edtrainer.launch.job import ARCHIVE, Job
 from edtrainer.launch.job_flags import add_job_flags, gather
-from edtrainer.launch.jobset import PART_BYTES, JobSet, Manifest, secret
+from edtrainer.launch.jobset import CONTAINER, PART_BYTES, JobSet, Manifest, secret
 from edtrainer.launch.kubectl import Cluster
 from edtrainer.launch.programs import CallFailed, call, patiently
 
@@ -120,10 +120,11 @@ def _jobset(given: argparse.Namespace, job: Job) -> JobSet:
                 f"--{name.replace('_', '-')}: {value!r} is not a name in Kubernetes. Those have lower-case "
                 "letters, digits, hyphens and dots."
             )
-    if job.out and not (os.path.isabs(job.out) and given.pod_patch):
+    patch = _read_patch(given.pod_patch) if given.pod_patch else {}
+    if job.out and not any(Path(os.path.normpath(job.out)).is_relative_to(each) for each in _mounts(patch)):
         raise UserError(
             f"out: {job.out} would be on a pod's own disk, which goes with it. Use gs://..., or a volume "
-            "that --pod-patch mounts."
+            f"that --pod-patch mounts in the container {CONTAINER}."
         )
     if nodes.hosts > 1 and not job.takes_hosts and not nodes.is_tpu:
         raise UserError(
@@ -146,17 +147,28 @@ def _jobset(given: argparse.Namespace, job: Job) -> JobSet:
         spot=given.spot,
         reservation=given.reservation,
         service_account=given.service_account,
-        pod_patch=_read_patch(given.pod_patch) if given.pod_patch else {},
+        pod_patch=patch,
     )
 
 
 def _read_patch(path: str) -> Manifest:
     patch = read_yaml(Path(path), "--pod-patch")
-    if not isinstance(patch, dict) or patch.keys() - {"metadata", "spec"}:
+    if not (patch and isinstance(patch, dict)) or patch.keys() - {"metadata", "spec"}:
         raise UserError(
             f"--pod-patch: {path} is not part of a pod template. Start it with `spec:` or `metadata:`."
         )
     return patch
+
+
+def _mounts(patch: Manifest) -> list[str]:
+    """Return where the patch mounts volumes that outlast a pod."""
+    try:
+        spec = patch["spec"]
+        lasting = {each["name"] for each in spec["volumes"] if not each.keys() & {"emptyDir", "ephemeral"}}
+        (container,) = (each for each in spec["containers"] if each["name"] == CONTAINER)
+        return [str(each["mountPath"]) for each in container["volumeMounts"] if each["name"] in lasting]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return []
 
 
 def _packed(job: Job) -> list[bytes]:

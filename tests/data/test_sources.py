@@ -123,10 +123,11 @@ def test_data_sets_in_memory_and_saved_to_disk(tmp_path):
 _FROM_HUB = """
 import json, sys
 from edtrainer import UserError
-from edtrainer.io import retries
+from edtrainer.io import hub, retries
 from tests.data.helpers import examples
 retries.PAUSES_S = [0] * 3
 found = {split: examples("someone/sums", subset="main", split=split) for split in ("train", "test")}
+found["model"] = (hub.locate("someone/sums", ["README.md"], "model") / "README.md").read_text()
 for name in ("someone/sums", "someone/else"):
     try:
         examples(name)
@@ -170,6 +171,7 @@ def test_a_hub_data_set_is_read_by_configuration_and_split_despite_429s_and_then
             assert runs[-1].returncode == 0, runs[-1].stderr
     found, offline = (json.loads(run.stdout) for run in runs)
     assert "answered 429" in runs[0].stderr and "last seen, at commit cccc" in runs[1].stderr
+    assert found["model"] == offline["model"] == card
     assert (offline["train"], offline["test"]) == (found["train"], found["test"])
     assert all(found[split] == examples(path) for split, path in paths.items())
     assert "'main', 'hard'" in found["someone/sums"] and "--subset" in found["someone/sums"]

@@ -1,5 +1,6 @@
 """`launch gke` with a stand-in kubectl, and its pods' own commands as real processes."""
 
+import os
 import random
 import socket
 from pathlib import Path
@@ -20,6 +21,12 @@ POD = ("--accelerator-type=v6e-16", *QUICKLY)
 def kubectl(cloud, programs, tmp_path, monkeypatch):
     monkeypatch.setattr(calling, "POLL_SECONDS", 0.02)
     return Kubectl(tmp_path / "cluster", programs)
+
+
+def write_mount(folder):
+    containers = [{"name": "edtrainer", "volumeMounts": [{"name": "runs", "mountPath": str(folder)}]}]
+    volumes = [{"name": "runs", "persistentVolumeClaim": {"claimName": "runs"}}]
+    Path("disk.yaml").write_text(yaml.safe_dump({"spec": {"containers": containers, "volumes": volumes}}))
 
 
 def manifest(capsys, *flags):
@@ -68,6 +75,7 @@ def test_a_patch_merges_by_name_and_keeps_its_types(capsys, tmp_path, encoding):
         ((*POD, "--queue=My Queue", *TRAIN), "not a name in Kubernetes"),
         ((*POD, "--spot", "--reservation=ours", *TRAIN), "Keep one"),
         ((*POD, *TRAIN, "--out=runs/a"), "a pod's own disk"),
+        ((*POD, "--pod-patch=disk.yaml", *TRAIN, "--out=/mnt/runs2/a"), "a pod's own disk"),
         ((*POD, "--pod-patch=nowhere.yaml", *TRAIN), "Check --pod-patch"),
         ((*POD, "--pod-patch=whole.yaml", *TRAIN), "not part of a pod template"),
         ((*POD, "--send=large.bin", *TRAIN), "Put those like large.bin in a bucket"),
@@ -76,6 +84,7 @@ def test_a_patch_merges_by_name_and_keeps_its_types(capsys, tmp_path, encoding):
 )
 def test_mistakes_create_nothing(kubectl, capsys, arguments, message):
     Path("whole.yaml").write_text("kind: Pod")
+    write_mount("/mnt/runs")
     with open("large.bin", "wb") as sparse:
         sparse.truncate(10**9)
     assert launch("run", *arguments) == 2
@@ -142,7 +151,7 @@ def test_a_job_is_seen_picked_up_and_stopped(kubectl, capsys):
 def test_processes_with_the_pods_environment_form_one_mesh(kubectl, programs, tmp_path):
     write_config(tmp_path / "model")
     write_rows(tmp_path / "rows.jsonl", text_rows(16))
-    Path("disk.yaml").write_text("spec: {volumes: [{name: runs, persistentVolumeClaim: {claimName: runs}}]}")
+    write_mount(tmp_path)
     train = ("train", "--model=model", "--init=random", "--tokenizer=bytes", "--data=rows.jsonl", "--steps=1")
     flags = ("--accelerator-type=l4-2", "--chips-per-node=1", "--image=ours", "--pod-patch=disk.yaml")
     assert launch("run", *flags, *QUICKLY, "--", *train, "--mesh.fsdp=2", "--out", tmp_path / "run") == 0
@@ -150,6 +159,7 @@ def test_processes_with_the_pods_environment_form_one_mesh(kubectl, programs, tm
     programs.add("edtrainer", f'exec {PYTHON} -m edtrainer "$@"')
     image = {"JAX_PLATFORMS": "cpu", "NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}
     image |= {"PYTHONPATH": str(Path(__file__).parents[2]), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    image |= {name: os.environ[name] for name in ("XLA_FLAGS", "XDG_CACHE_HOME") if name in os.environ}
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         dns = {"job-w-0-0.job:8482": f"127.0.0.1:{probe.getsockname()[1]}"}
