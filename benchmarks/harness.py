@@ -14,6 +14,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
@@ -80,9 +81,11 @@ def main() -> None:
         if kind == "generate_until":
             agreement = f"{sum(map(str.__eq__, got, wanted))} texts the same"
         else:
-            errors = np.abs(np.subtract(got, wanted, dtype=float))
-            relative = (errors / np.maximum(np.abs(wanted), 1)).max()
-            agreement = f"they differ by at most {errors.max():.1e} ({relative:.1e} of the value)"
+            theirs.softmax_dtype = torch.float64
+            exact, _ = timed(theirs, kind, arguments, clock)
+            theirs.softmax_dtype = None
+            errors = [np.abs(np.subtract(got, each, dtype=float)).max() for each in (wanted, exact)]
+            agreement = "they differ by {:.1e}, and by {:.1e} if its softmax is in float64".format(*errors)
         print(f"{kind}, {len(arguments)} requests: {agreement}")
         print(
             f"  hf {peer:.1f} s; ours {again:.1f} s ({peer / again:.2f} x), and {first:.1f} s with compiling"

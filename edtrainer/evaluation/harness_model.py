@@ -16,8 +16,8 @@ from edtrainer.data.template import ChatTemplate
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.evaluation.subject import Subject
 from edtrainer.inference.answering import Answering
+from edtrainer.inference.choices import choice_scores
 from edtrainer.inference.decoding import choose_decoding
-from edtrainer.inference.forward import token_scores
 from edtrainer.inference.prompts import Prompt
 from edtrainer.io import checksums
 from edtrainer.io.errors import UserError
@@ -100,7 +100,7 @@ class HarnessModel(TemplateLM):
         # The last token is only predicted, so it takes no position.
         contexts = self._cut([(context, self.max_length + 1 - len(rest)) for _, context, rest in requests])
         subject.hosts.require_same({"the tasks' tokens": checksums.digest(contexts, targets)})
-        scores = token_scores(
+        scores = choice_scores(
             subject.decoder, subject.params, contexts, targets, self._batch_size, subject.tick
         )
         if not all(np.isfinite(log_probs).all() for log_probs, _ in scores):

@@ -71,7 +71,7 @@ def token_scores(
             at[place] = len(prompts[member]) - 1 + np.arange(len(continuations[member]))
             targets[place] = continuations[member]
         pieces = zip(*(np.split(array, at.shape[1] // chunk, axis=1) for array in (at, targets)), strict=True)
-        made = [_chunk_scores(decoder, params, hidden, *piece) for piece in pieces]
+        made = [chunk_scores(decoder, params, hidden, *piece) for piece in pieces]
         log_probs, greedy = (np.concatenate(each, axis=1) for each in zip(*made, strict=True))
         scores |= {member: (log_probs[place], greedy[place]) for member, place in places.items()}
     return [scores[member] for member in range(len(prompts))]
@@ -119,7 +119,7 @@ def _chunk_logits(decoder: Decoder, params: Params, hidden: Hidden, at: Chunk) -
 
 
 @partial(jax.jit, static_argnames="decoder")
-def _chunk_scores(
+def chunk_scores(
     decoder: Decoder, params: Params, hidden: Hidden, at: Chunk, targets: Chunk
 ) -> tuple[Float[Array, "batch chunk"], Bool[Array, "batch chunk"]]:
     logits = _logits_at(decoder, params, hidden, at)

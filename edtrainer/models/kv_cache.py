@@ -67,7 +67,15 @@ def advance(
     Each row's first token is at its slot in `starts`.
     """
     hidden, cache = _hidden(decoder, params, cache, tokens, slot, starts)
-    return _logits(decoder, params, hidden), cache
+    return _logits(decoder, params, hidden[:, -1]), cache
+
+
+@partial(jax.jit, static_argnames="decoder", donate_argnames="cache")
+def advance_hidden(
+    decoder: Decoder, params: Params, cache: Cache, tokens: PerToken, slot: Array, starts: Array
+) -> tuple[Hidden, Cache]:
+    """Do as `advance` does, but return the final hidden states of all the tokens."""
+    return _hidden(decoder, params, cache, tokens, slot, starts)
 
 
 def advancer(decoder: Decoder, params: Params) -> Advance:
@@ -145,7 +153,7 @@ def copy_rows(
 
 def _hidden(
     decoder: Decoder, params: Params, cache: Cache, tokens: PerToken, slot: Array, starts: Array
-) -> tuple[Float[Array, "batch hidden"], Cache]:
+) -> tuple[Hidden, Cache]:
     config, mesh = decoder.config, decoder.mesh
     positions = slot + jnp.arange(tokens.shape[1]) - starts[:, None]
     # Only names, axes and layers are read from these, and none depends on the sizes.
@@ -160,7 +168,7 @@ def _hidden(
 
     with decoder.precision():
         hidden, cache, _ = decoder.run(params, tokens, jnp.maximum(positions, 0), mix, cache, positions >= 0)
-    return hidden[:, -1], {name: constrain(array, mesh, *stacks[name].axes) for name, array in cache.items()}
+    return hidden, {name: constrain(array, mesh, *stacks[name].axes) for name, array in cache.items()}
 
 
 @partial(jax.jit, static_argnames="decoder")
@@ -196,7 +204,7 @@ def _one_layer(
         return x, *rest
 
     hidden, cache = _hidden(replace(decoder, scan=scan), outer, cache, *inputs)
-    return x, hidden, cache
+    return x, hidden[:, -1], cache
 
 
 def describe_caches(

@@ -20,6 +20,8 @@ FACTS = [
     {"q": "The capital of France is", "choices": ["Paris", "Rome", "a kind of cheese"], "a": 0},
     {"q": "Deux cafés, s'il vous plaît ☕ ", "choices": ["oui", "non", "peut-être"], "a": 1},
     {"q": "", "choices": ["Hello there", "Goodbye", "<|endoftext|>Hi"], "a": 2},
+    # Long enough for its choices to share one pass over it.
+    {"q": "1, 2, 3, " * 4 + "and then", "choices": ["1 once more", "4 and 5", "no more"], "a": 0},
     {"q": "One, two, three, " * 12 + "and then comes", "choices": ["one", "four", "five"], "a": 1},
 ]
 STORY = "The lighthouse keeper climbed the stairs each night, and counted the ships that passed. "
@@ -135,7 +137,7 @@ def test_training_runs_tasks_with_no_pytorch_and_its_export_agrees_in_chat_form(
     assert result.metrics == pytest.approx({name: after[name] for name in result.metrics}, abs=1e-4)
     bits, accuracy = (result.against.tasks[f"tasks/{name}"] for name in ("roll/bits_per_byte", "choose/acc"))
     assert bits.base == pytest.approx(before["tasks/roll/bits_per_byte"], abs=1e-4) and bits.change < 0
-    assert bits.low is None and accuracy.low < accuracy.change < accuracy.high and accuracy.examples == 4
+    assert bits.low is None and accuracy.low < accuracy.change < accuracy.high and accuracy.examples == 5
 
 
 @pytest.mark.parametrize(
