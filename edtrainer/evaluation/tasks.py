@@ -112,7 +112,7 @@ def _load(entries: list[str]) -> Any:
     for path in (path for path in paths if not os.path.exists(path)):
         raise UserError(f"tasks: there is no file or folder {path}. Check the path.")
     folders = [path for path in paths if os.path.isdir(path)]
-    specs = [path for path in paths if path not in folders]
+    specs: list[str] = []
     for folder in folders:
         if not (found := TaskManager(include_path=folder, include_defaults=False).all_subtasks):
             raise UserError(f"tasks: {folder} holds no task's YAML file. Check the path.")
@@ -127,7 +127,16 @@ def _load(entries: list[str]) -> Any:
             )
         specs += found
     with no_side_calls():
-        return manager.load(list(dict.fromkeys(specs)))
+        loaded: Any = manager.load(list(dict.fromkeys(specs)))
+        # One at a time, since the harness would keep only the last of two tasks with one name.
+        for file in dict.fromkeys(path for path in paths if path not in folders):
+            own: Any = manager.load([file])
+            for name in own["tasks"].keys() & loaded["tasks"].keys():
+                raise UserError(
+                    f"tasks: {file} has a second task named {name!r:.80}. Give it its own `task`."
+                )
+            loaded = {key: loaded[key] | own[key] for key in loaded}
+    return loaded
 
 
 @contextmanager

@@ -126,7 +126,12 @@ def test_training_runs_tasks_with_no_pytorch_and_its_export_agrees_in_chat_form(
     tasks, run = write_tasks(tmp_path / "tasks"), tmp_path / "run"
     model = write_weights(tmp_path / "model", max_position_embeddings=128)
     flags = {"model": model, "tokenizer": "bytes", "chat-template": "simple", "data": tasks / "texts.jsonl"}
-    flags |= {"tasks": tasks, "steps": 2, "optimizer.lr": 0.01, "out": run}
+    flags |= {
+        "tasks": ",".join(map(str, sorted(tasks.glob("*.yaml")))),
+        "steps": 2,
+        "optimizer.lr": 0.01,
+        "out": run,
+    }
     command = [sys.executable, "-c", TRAIN, "train", *(f"--{name}={value}" for name, value in flags.items())]
     one_device = {"JAX_NUM_CPU_DEVICES": "1", "HF_HUB_OFFLINE": "1"}
     subprocess.run([*command, "--harness.chat"], check=True, env=os.environ | one_device)
@@ -141,11 +146,18 @@ def test_training_runs_tasks_with_no_pytorch_and_its_export_agrees_in_chat_form(
 
 
 @pytest.mark.parametrize(
-    ("task", "cause"), [("missing.yaml", "no file or folder"), ("broken.yaml", "harness failed.*nowhere")]
+    ("files", "cause"),
+    [
+        (["missing.yaml"], "no file or folder"),
+        (["broken.yaml"], "harness failed.*nowhere"),
+        (["tasks/roll.yaml", "copy.yaml"], "copy.yaml has a second task named 'roll'"),
+    ],
 )
-def test_a_faulty_task_is_refused_before_the_weights_are_read(tmp_path, monkeypatch, task, cause):
+def test_a_faulty_task_is_refused_before_the_weights_are_read(tmp_path, monkeypatch, files, cause):
     sound = (write_tasks(tmp_path / "tasks") / "roll.yaml").read_text()
     (tmp_path / "broken.yaml").write_text(sound.replace("texts.jsonl", "nowhere.jsonl"))
+    (tmp_path / "copy.yaml").write_text(sound)
+    tasks = [tmp_path / file for file in files]
     monkeypatch.setattr("edtrainer.jobs.evaluate._Placed.read", None)
     with pytest.raises(edtrainer.UserError, match=cause):
-        edtrainer.evaluate(model=write_weights(tmp_path / "model"), tokenizer="bytes", tasks=tmp_path / task)
+        edtrainer.evaluate(model=write_weights(tmp_path / "model"), tokenizer="bytes", tasks=tasks)
