@@ -38,6 +38,13 @@ def _text(result: "PlanResult") -> str:
         *(" ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table),
         "",
     ]
+    if result.answers_at_a_time:
+        compiled = result.compiled_generation_bytes
+        peak = f"; compiled, it peaks at {compiled / _GIB:.1f} GiB" if compiled else ""
+        lines.append(
+            f"Generation takes {result.answers_at_a_time:,} answers at a time, in the room of the "
+            f"gradients and activations{peak}."
+        )
     if result.compiled_peak_bytes:
         verdict = "fits" if result.fits else "does not fit"
         lines.append(

@@ -140,7 +140,7 @@ class DataOptions(Options):
     objective: CodeOrName = option(
         "auto",
         "`lm` trains on every token, `sft` on the assistant's, `dpo`, `orpo` and `reward` on preference "
-        "pairs, `kto` on rows with a `label`, `distill` toward a teacher, and "
+        "pairs, `kto` on rows with a `label`, `distill` toward a teacher, `grpo` toward `rewards`, and "
         "`file.py:name` with your own loss. `auto` goes by the rows' shape.",
         min_length=1,
     )

@@ -10,7 +10,7 @@ from edtrainer.config.named_files import Named
 IN_MEMORY = "<function in memory>"  # What config.yaml says of a score that was given as a function.
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Take `a,b` for two names, as lm-eval does, and one value for a list of one."""
     if value is None:
         return None
@@ -21,7 +21,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _read_scores(value: Any) -> list[Any] | None:
-    scores = _as_list(value)
+    scores = as_list(value)
     if not all(isinstance(score, str) or callable(score) for score in scores or ()):
         raise ValueError("Give a built-in score's name, `file.py:function`, or a function")
     return scores
@@ -63,7 +63,7 @@ class MeasureOptions(Options):
         "stops, or a reward function as `file.py:function`.",
         may_change=True,
     )
-    tasks: Annotated[list[str] | None, BeforeValidator(_as_list), Named.TASK] = option(
+    tasks: Annotated[list[str] | None, BeforeValidator(as_list), Named.TASK] = option(
         None,
         "Tasks of lm-evaluation-harness, by name or as YAML files. Needs the `eval` extra.",
         may_change=True,

@@ -12,6 +12,7 @@ from edtrainer.config.distill import TeacherOptions
 from edtrainer.config.named_files import PathOrName
 from edtrainer.config.optimizer import OptimizerName
 from edtrainer.config.revision import ModelRevision
+from edtrainer.config.rl import RewardOptions
 from edtrainer.config.training import ComputeOptions, Remat, TrainOptions
 from edtrainer.config.tuning import TuningOptions
 
@@ -22,7 +23,7 @@ class PlannedOptimizer(Options):
     name: OptimizerName = option("adamw", "The optimizer, whose state must fit too.")
 
 
-class PlanOptions(TeacherOptions, TuningOptions, ComputeOptions, DataOptions, ModelRevision):
+class PlanOptions(RewardOptions, TeacherOptions, TuningOptions, ComputeOptions, DataOptions, ModelRevision):
     ALTERNATIVES: ClassVar = ("tokens", "steps", "epochs")
 
     model: PathOrName = option(

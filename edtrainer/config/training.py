@@ -15,6 +15,7 @@ from edtrainer.config.hosts import HostOptions
 from edtrainer.config.named_files import PathOrName
 from edtrainer.config.optimizer import TrainOptimizerOptions
 from edtrainer.config.revision import ModelRevision
+from edtrainer.config.rl import RewardOptions
 from edtrainer.config.samples import SampleOptions
 from edtrainer.config.steering import SteeringOptions
 from edtrainer.config.tracking import TrackedOptions
@@ -103,6 +104,7 @@ class TrainOptions(
     SteeringOptions,
     TrackedOptions,
     MeasureOptions,
+    RewardOptions,
     TeacherOptions,
     TuningOptions,
     ComputeOptions,

@@ -87,6 +87,15 @@ def _is_row_flag(name: str, value: Any) -> bool:
     return as_flag(value) is not None and (name != "loss" or str(value).strip().isalpha())
 
 
+def check_context(others: dict[str, Any]) -> None:
+    """Refuse what a prompt would be asked without. Its other fields are for the reward functions."""
+    for name, value in others.items():
+        if (name in _CONTEXT or _MEDIA.fullmatch(name) or _MEDIA_LINKS.fullmatch(name)) and not is_empty(
+            value
+        ):
+            _check_leftover(name, value, is_dialogue=True, has_ids=False)
+
+
 def check_material(others: dict[str, Any], turns: list[dict[str, Any]]) -> None:
     """Refuse a question whose passage or choices are in another field, since its answer would be a guess."""
     for name in sorted(_MATERIAL & others.keys()):

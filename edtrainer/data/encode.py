@@ -211,6 +211,18 @@ class Encoder:
         return [_Draft(part, DOCUMENT | CONTINUES * (part.end < len(part.text))) for part in parts]
 
     def _render(self, chat: Chat) -> Rendered:
+        template, has_variables = self.template_for(chat)
+        if self.shape == "lm" and "turn flag" in chat.notes:
+            raise Unlearnable(
+                "a turn is flagged as not to be trained on, and objective lm trains on every token.\n"
+                "Leave out --objective, or name the flag in --ignore-fields"
+            )
+        notes = chat.notes | ({"template variables"} if has_variables else set())
+        notes -= {"turn weight"} if self.shape == "lm" else set()
+        return template.render(chat._replace(notes=notes))
+
+    def template_for(self, chat: Chat) -> tuple[TemplateOnce, bool]:
+        """Return the chat's template, and whether that reads any of the row's own variables."""
         templates = self.tokenizer.templates
         name = "tool_use" if chat.tools and "tool_use" in templates else "default"
         if name not in templates:
@@ -218,11 +230,6 @@ class Encoder:
                 f"The rows are conversations, but {self.tokenizer.name} has no chat template, as is usual "
                 "for a base model.\nPass --chat-template simple (User: and Assistant: headings), plain (the "
                 "texts joined as they are), a Jinja file, or a chat model's Hub id. The export keeps it."
-            )
-        if self.shape == "lm" and "turn flag" in chat.notes:
-            raise Unlearnable(
-                "a turn is flagged as not to be trained on, and objective lm trains on every token.\n"
-                "Leave out --objective, or name the flag in --ignore-fields"
             )
         variables = {key: value for key, value in chat.variables.items() if key in templates[name]}
         key = name + json.dumps(variables, default=str) if variables else name
@@ -233,9 +240,7 @@ class Encoder:
             template = ChatTemplate(templates[name], variables | special, self.date)
             masked = MaskedTemplate(template, special.get("eos_token"))
             self._templates[key] = TemplateOnce(masked, special.get("bos_token"))
-        notes = chat.notes | ({"template variables"} if variables else set())
-        notes -= {"turn weight"} if self.shape == "lm" else set()
-        return self._templates[key].render(chat._replace(notes=notes))
+        return self._templates[key], bool(variables)
 
     def _tokenise(self, drafts: list[_Draft]) -> Iterator[np.ndarray]:
         contents = [draft.content for draft in drafts]

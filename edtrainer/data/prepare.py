@@ -53,8 +53,7 @@ def prepare_training(
     preparer = Preparer(options, tokenizer, seq_len, rows, reading)
     corpora = [] if options.data is None else resolve(options.data, options, options.split, held_out=False)
     # Found before any tokenising, so that a wrong path costs no time.
-    held_out = _evaluation_sources(options)
-    held_corpora = resolve(held_out, options, options.eval_split, held_out=True) if held_out else []
+    held_corpora = evaluation_corpora(options)
     for corpus in held_corpora:
         preparer.with_columns(corpus)
     evaluation = None
@@ -74,6 +73,11 @@ def prepare_evaluation(options: DataOptions, tokenizer: Tokenizer, seq_len: int,
     assert options.data is not None
     corpora = resolve(options.data, options, options.split, held_out=True)
     return Preparer(options, tokenizer, seq_len, rows).stored(_each_row_once(corpora))[0]
+
+
+def evaluation_corpora(options: TrainDataOptions) -> list[Corpus]:
+    held_out = _evaluation_sources(options)
+    return resolve(held_out, options, options.eval_split, held_out=True) if held_out else []
 
 
 def _evaluation_sources(options: TrainDataOptions) -> str | list[Source] | None:
@@ -238,7 +242,7 @@ class Preparer:
         rows, seq_len, fields = sum(plan.rows for plan in plans), self.rules.seq_len, self.spec.fields
         quotas, passes, notes = None, [1.0] * len(plans), []
         if len(weights) > 1:
-            quotas = _quotas(weights, rows, [account.source for account in accounts])
+            quotas = source_quotas(weights, rows, [account.source for account in accounts])
             passes = [quota / plan.rows for quota, plan in zip(quotas, plans, strict=True)]
             notes = [
                 f"mixture: {quota / rows:.1%} of the rows from {account.source}, {times:.2f} passes per epoch"
@@ -295,7 +299,7 @@ class Preparer:
                 "The chat template prints the date, so a stream could not resume. Set --template-date."
             )
         weights = [corpus.weight or max(corpus.size, 1) for corpus in corpora]
-        quotas = _quotas(weights, _STREAM_QUOTA, [corpus.name for corpus in corpora])
+        quotas = source_quotas(weights, _STREAM_QUOTA, [corpus.name for corpus in corpora])
         # A stream that stopped at a bad or long row may go on past it: the batches before are the same.
         rules = self.rules._replace(on_long=self.rules.on_long.replace("error", "truncate"))
         contents = [[self._stream_settings(corpus), _sample_digest(corpus.inputs)] for corpus in corpora]
@@ -320,7 +324,7 @@ class Preparer:
         )
 
 
-def _quotas(weights: list[float], rows: int, names: list[str]) -> list[int]:
+def source_quotas(weights: list[float], rows: int, names: list[str]) -> list[int]:
     quotas = order.apportion(weights, rows)
     for name in itertools.compress(names, [not quota for quota in quotas]):
         raise UserError(

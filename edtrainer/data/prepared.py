@@ -33,12 +33,16 @@ class Factory(NamedTuple):
     pairs: bool
 
 
+class Sampled(NamedTuple):
+    """The model writes the rows itself, so no loader serves them."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Prepared:
     shape: RowShape
     fingerprint: str  # Of the rows' content.
     seq_len: int
-    recipe: Stored | Streamed | Factory
+    recipe: Stored | Streamed | Factory | Sampled
     accounts: list[Account] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     # Of one epoch; None when unknown. In a weighted mixture the last three are averages over epochs.

@@ -46,6 +46,13 @@ class TemplateOnce:
         rendered = self.template.render(messages, chat.trained, chat.tools)
         return rendered._replace(notes=rendered.notes | notes)
 
+    def prompt(self, chat: Chat) -> str:
+        """Return the text from which the model writes the chat's last turn."""
+        whole = self.render(chat)
+        if "templated" in whole.notes:
+            return whole.text[: whole.spans[0][0]]
+        return self.template.template.render(chat.messages[:-1], chat.tools, prompt=True)
+
     def _without_end(self, message: Message) -> Message:
         if self.end and message["role"] == "assistant":
             text, found, after = message["content"].rpartition(self.end)

@@ -25,6 +25,8 @@ class Backward(NamedTuple):
     output: PyTree
 
 
+# batch -> whether each row holds anything
+UsedRows = Callable[[PyTree], jax.Array]
 # (state, frozen, batch) -> the whole batch's loss and gradients
 BackwardFn = Callable[[TrainState, PyTree, PyTree], Backward]
 
@@ -35,12 +37,14 @@ def make_backward(
     abstract: TrainState,
     micro_batches: int = 1,
     replica_dtype: str | None = None,
+    used_rows: UsedRows | None = None,
 ) -> BackwardFn:
     """Return the function that computes a batch's loss and gradients, one micro-batch at a time.
 
     With a `replica_dtype`, each `dp` replica accumulates its own gradients, and they are summed in that type
     once a step. The loss function then sees only its replica's rows, so it must treat each row alone.
     Carried state is one for all replicas, so with it they do not accumulate apart.
+    With `used_rows`, the micro-batches after the last that has such a row are not run.
     """
     layout = shardings(abstract.params)
 
@@ -64,7 +68,8 @@ def make_backward(
             gradients, (outcome, after, output) = jax.grad(share_of_loss, has_aux=True)(state.params)
             return (lax.with_sharding_constraint(gradients, layout), outcome, output), after
 
-        over = partial(accumulate, micro_batches=micro_batches, mesh=mesh, carried=state.carried)
+        count = _used_micro_batches(used_rows(batch), micro_batches, mesh) if used_rows else None
+        over = partial(accumulate, micro_batches=micro_batches, mesh=mesh, carried=state.carried, count=count)
         weights = None
         if micro_batches > 1:
             # Jitted, so that its two uses share one trace.
@@ -86,10 +91,11 @@ def accumulate(
     micro_batches: int,
     mesh: Mesh,
     carried: PyTree = None,
+    count: jax.Array | None = None,
 ) -> tuple[PyTree, PyTree]:
     """Sum `function(carried, micro-batch, index) -> (value, carried)` over the micro-batches, in order.
 
-    Micro-batch i is the i-th slice of each device's own rows, so no row moves.
+    Micro-batch i is the i-th slice of each device's own rows, so no row moves. `count` stops it early.
     """
     if micro_batches == 1:
         return function(carried, batch, jnp.int32(0))
@@ -107,7 +113,17 @@ def accumulate(
     jitted = jax.jit(function)
     inputs = jax.tree.map(split, batch), jnp.arange(micro_batches)
     shapes, _ = jitted.eval_shape(carried, *jax.tree.map(lambda stack: stack[0], inputs))
-    return lax.scan(add, (optax.tree.zeros_like(shapes), carried), inputs)[0]
+    start = optax.tree.zeros_like(shapes), carried
+    if count is None:
+        return lax.scan(add, start, inputs)[0]
+    return lax.fori_loop(
+        0, count, lambda at, so_far: add(so_far, jax.tree.map(lambda x: x[at], inputs))[0], start
+    )
+
+
+def _used_micro_batches(used: jax.Array, micro_batches: int, mesh: Mesh) -> jax.Array:
+    is_used = used.reshape(batch_shards(mesh.shape), micro_batches, -1).any((0, 2))
+    return jnp.max(is_used * jnp.arange(1, micro_batches + 1))
 
 
 def _loss_weights(outcome: Outcome) -> dict[str, jax.Array]:

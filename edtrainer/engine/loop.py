@@ -88,7 +88,7 @@ class Loop:
                     fed = self._next_batch(source, state, step, stop)
                 except Exception as error:
                     # The state is sound and worth saving, but no host can save without the others.
-                    if self.hosts.count > 1:
+                    if self.hosts.count > 1 and error is not self.hosts.shared_error:
                         raise
                     failure = error
                     break

@@ -9,7 +9,7 @@ import optax
 from jax import lax
 from jax.sharding import Mesh
 
-from edtrainer.engine.gradients import Backward, accumulate, make_backward
+from edtrainer.engine.gradients import Backward, UsedRows, accumulate, make_backward
 from edtrainer.engine.state import TrainState, shardings
 from edtrainer.engine.terms import CarryingLossFn, LossFn, Outcome, PyTree, Survey
 from edtrainer.sharding.rules import replicated
@@ -31,9 +31,10 @@ def make_train_step(
     micro_batches: int = 1,
     replica_dtype: str | None = None,
     survey: Survey | None = None,
+    used_rows: UsedRows | None = None,
 ) -> jax.stages.Wrapped:
     """Return the jitted step: (state, frozen, batch) -> (state, report). The state is donated."""
-    backward = make_backward(loss_fn, mesh, abstract, micro_batches, replica_dtype)
+    backward = make_backward(loss_fn, mesh, abstract, micro_batches, replica_dtype, used_rows)
 
     def train_step(state: TrainState, frozen: PyTree, batch: PyTree) -> tuple[TrainState, StepReport]:
         result = backward(state, survey(state.params, frozen, batch) if survey else frozen, batch)

@@ -16,7 +16,7 @@ _NUMBER = re.compile(
 def exact_match(completions: list[Any], reference: list[Any], **_: Any) -> list[float | None]:
     """The answer is the row's own, but for white space at its ends."""
     return [
-        float(_text(answer).strip() == _text(own).strip())
+        None if own is None else float(_text(answer).strip() == _text(own).strip())
         for answer, own in zip(completions, reference, strict=True)
     ]
 

@@ -1,15 +1,17 @@
 """What an evaluation measures besides the loss: scores and tasks."""
 
 import datetime
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from edtrainer.config.evaluation import MeasureOptions
 from edtrainer.config.rows import RowSpec
 from edtrainer.data.prepared import Prepared
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.engine.reporter import Record
-from edtrainer.evaluation.questions import held_out_questions
-from edtrainer.evaluation.score_functions import load_score_functions
+from edtrainer.evaluation.questions import Question, held_out_questions
+from edtrainer.evaluation.score_functions import ScoreFunction, load_score_functions
 from edtrainer.evaluation.scoring import Scored, Scoring, score_fields
 from edtrainer.evaluation.sources import by_source
 from edtrainer.evaluation.subject import Subject
@@ -17,6 +19,14 @@ from edtrainer.evaluation.tasks import TaskMetric, Tasks, task_fields
 from edtrainer.io import checksums
 from edtrainer.io.errors import UserError
 from edtrainer.pretrained.source import ModelSource
+
+
+class HeldOutPrompts(NamedTuple):
+    """Those of a run that trains on its own answers, by source. Its rewards are scores too."""
+
+    questions: Mapping[str, list[Question]]
+    seq_len: int
+    rewards: list[ScoreFunction]
 
 
 @dataclass(frozen=True)
@@ -39,11 +49,19 @@ class Measures:
         source: ModelSource,
         tokenizer: Tokenizer,
         date: datetime.date,
+        prompts: HeldOutPrompts | None = None,
     ) -> None:
         self._scoring = None
         if options.scores or options.tasks:
             source.require_text("scores" if options.scores else "tasks")
-        if functions := load_score_functions(options.scores or []):
+        functions = load_score_functions(options.scores or [])
+        if prompts:
+            rewards = {reward.name for reward in prompts.rewards}
+            functions = [*prompts.rewards, *(each for each in functions if each.name not in rewards)]
+            self._scoring = Scoring(
+                functions, options.scoring, prompts.questions, prompts.seq_len, source, tokenizer, date
+            )
+        elif functions:
             if data is None:
                 raise UserError(
                     "scores is set, but there are no held-out prompts. "

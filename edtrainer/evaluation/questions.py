@@ -20,6 +20,7 @@ from edtrainer.data.sources import Corpus
 from edtrainer.data.tables import EVERY_COLUMN
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.data.values import parse_json
+from edtrainer.inference.prompts import Prompt
 from edtrainer.io.files import read_array
 
 _ASKING = ("prompt", "question", "instruction")
@@ -27,12 +28,12 @@ _ASKING = ("prompt", "question", "instruction")
 
 class Question(NamedTuple):
     record: Record
-    # The turns before the answer, as `PromptEncoder` takes them.
-    request: dict[str, Any]
+    # The turns before the answer, as `PromptEncoder` takes them, or their tokens.
+    request: dict[str, Any] | Prompt
     # As in TRL, a text for a row of texts, and turns for a row of turns.
     prompt: str | list[Any]
-    # The row's own answer: of a conversation its last, and of a pair the chosen one.
-    reference: str
+    # The row's own answer: of a conversation its last, and of a pair the chosen one. None if it has none.
+    reference: Any
     columns: dict[str, Any]
 
 

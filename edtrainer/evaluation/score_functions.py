@@ -2,11 +2,12 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
+import threading
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ class ScoreFunction:
     function: Callable[..., Any]
     # For errors: the option, and how it named the function.
     place: str
+    # Of one that is a reward.
+    weight: float | None = None
 
     def check(self, columns: Collection[str]) -> None:
         """Refuse a function that needs an argument besides `columns`, before anything is generated."""
@@ -40,8 +43,7 @@ class ScoreFunction:
             # A copy, so that a function that edits its arguments changes nothing for the next.
             result = self.function(**copy.deepcopy(self._taken(columns)))
             if inspect.iscoroutine(result):
-                with ThreadPoolExecutor(1) as thread:  # In a notebook, this thread already runs a loop.
-                    result = thread.submit(asyncio.run, result).result()
+                result = _awaited(result)
         except Interrupted:
             raise
         except Exception:
@@ -69,6 +71,33 @@ class ScoreFunction:
                 "Return a finite number, or None."
             )
         return float(value)
+
+
+def _awaited(coroutine: Coroutine) -> Any:
+    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as an async client is tied to its loop. A notebook's thread has one already."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="edtrainer-scores", daemon=True).start()
+    return loop
+
+
+def total_rewards(
+    functions: Sequence[ScoreFunction], scores: Mapping[str, Sequence[float | None]]
+) -> list[float | None]:
+    """Return each answer's weighted sum of the scores that it has, or None if it has none."""
+    terms = [
+        [None if score is None else score * (function.weight or 0.0) for score in scores[function.name]]
+        for function in functions
+    ]
+    return [None if set(own) == {None} else math.fsum(filter(None, own)) for own in zip(*terms, strict=True)]
 
 
 def load_score_functions(entries: Sequence[Any], option: str = "scores") -> list[ScoreFunction]:

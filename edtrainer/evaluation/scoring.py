@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,13 +15,14 @@ from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.engine.reporter import Record
 from edtrainer.evaluation.intervals import standard_error
 from edtrainer.evaluation.questions import Question
-from edtrainer.evaluation.score_functions import ScoreFunction
+from edtrainer.evaluation.score_functions import ScoreFunction, total_rewards
 from edtrainer.evaluation.subject import Subject
 from edtrainer.inference.answer import Answer
 from edtrainer.inference.answering import Answering
 from edtrainer.inference.decoding import choose_decoding
 from edtrainer.inference.prompts import Prompt, PromptEncoder
 from edtrainer.io.errors import UserError
+from edtrainer.objectives.rollouts import Rollout
 from edtrainer.pretrained.source import ModelSource
 
 
@@ -102,7 +103,9 @@ class Scoring:
         return scored
 
     def _call(self, columns: dict[str, list[Any]]) -> dict[str, list[float | None]]:
-        return {function.name: function(columns) for function in self._functions}
+        scores = {function.name: function(columns) for function in self._functions}
+        rewards = [function for function in self._functions if function.weight is not None]
+        return ({"total_reward": total_rewards(rewards, scores)} if rewards[1:] else {}) | scores
 
     @property
     def _sources(self) -> list[str]:
@@ -121,7 +124,10 @@ class Scoring:
     ) -> None:
         taken = too_long = 0
         for question in questions:
-            [prompt] = encoder.encode([Row(question.record.place, question.request, 0)])
+            request = question.request
+            [prompt] = encoder.encode(
+                [request if isinstance(request, Prompt) else Row(question.record.place, request, 0)]
+            )
             if len(prompt.tokens) >= seq_len:
                 too_long += 1
                 continue
@@ -132,22 +138,26 @@ class Scoring:
             self._notes.append(f"{source}: left out {counted(too_long, 'prompt')} longer than seq_len")
 
     def _columns(self, members: list[int], answers: list[Answer]) -> dict[str, list[Any]]:
-        """A score function's arguments. A row's own `reference` column takes the place of ours."""
-        questions = [self._asked[at].question for at in members]
-        names = dict.fromkeys(name for question in questions for name in question.columns)
-        return {
-            "reference": [question.reference for question in questions],
-            **{str(name): [question.columns.get(name) for question in questions] for name in names},
-            "prompts": [question.prompt for question in questions],
-            "completions": [
-                answer.text
-                if isinstance(question.prompt, str)
-                else [{"role": "assistant", "content": answer.text}]
-                for question, answer in zip(questions, answers, strict=False)
-            ],
-            "completion_ids": [answer.tokens for answer in answers],
-            "stopped": [answer.finish == "stop" for answer in answers],
-        }
+        return score_columns([self._asked[at].question for at in members], answers)
+
+
+def score_columns(questions: Sequence[Question], answers: Sequence[Answer | Rollout]) -> dict[str, list[Any]]:
+    """Return a score function's arguments. A row's own `reference` column takes the place of ours."""
+    names = dict.fromkeys(name for question in questions for name in question.columns)
+    references = [question.reference for question in questions]
+    return {
+        **({"reference": references} if any(each is not None for each in references) else {}),
+        **{str(name): [question.columns.get(name) for question in questions] for name in names},
+        "prompts": [question.prompt for question in questions],
+        "completions": [
+            answer.text
+            if isinstance(question.prompt, str)
+            else [{"role": "assistant", "content": answer.text}]
+            for question, answer in zip(questions, answers, strict=False)
+        ],
+        "completion_ids": [answer.tokens for answer in answers],
+        "stopped": [answer.finish == "stop" for answer in answers],
+    }
 
 
 def score_fields(scored: list[Scored]) -> Record:

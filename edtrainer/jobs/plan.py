@@ -11,6 +11,7 @@ from edtrainer.config.data import IN_MEMORY, DataOptions
 from edtrainer.config.distill import TeacherOptions
 from edtrainer.config.load import ConfigFile, flatten, load_options, nest, options_in
 from edtrainer.config.planning import PlanOptions
+from edtrainer.config.rl import RewardOptions
 from edtrainer.config.training import TrainOptions
 from edtrainer.config.tuning import LoraOptions
 from edtrainer.config.yaml_file import dump_options
@@ -25,6 +26,7 @@ from edtrainer.planning.chips import GIB, parse_topology
 from edtrainer.planning.compiling import CompiledStep, compile_apart
 from edtrainer.planning.detect import detect_machine
 from edtrainer.planning.layouts import Candidate, Constraints, rank_layouts
+from edtrainer.planning.memory import fitted_generation
 from edtrainer.planning.placement import workload
 from edtrainer.planning.workload import Workload
 from edtrainer.pretrained.heads import with_head_for
@@ -32,7 +34,8 @@ from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.teacher import TeacherSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
 from edtrainer.pretrained.vocabulary import with_added_tokens
-from edtrainer.training.length import RunLength, estimate_hours, run_length
+from edtrainer.rollouts.online import online_objective
+from edtrainer.training.length import RunLength, estimate_hours, run_length, sampled_run
 
 _HEADER = "# Written by `edtrainer plan`"
 _PLANNED = ("mesh.", "micro_batch_size", "remat")
@@ -44,6 +47,7 @@ _WHAT_TRAINS = {
     "add_tokens",
     "matmul_dtype",
     *TeacherOptions.model_fields,
+    *RewardOptions.model_fields,
 }
 _SHOWN = 5
 _MAX_COMPILES = 3
@@ -87,6 +91,9 @@ class PlanResult(PlannedLayout):
     hours_note: str = ""
     # False for a chip that the planner does not list. `estimated_step_s` then only ranks the layouts.
     rates_known: bool = True
+    # For an objective that trains on its own answers. `compiled_peak_bytes` covers generation too.
+    answers_at_a_time: int | None = None
+    compiled_generation_bytes: int | None = None
 
 
 def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
@@ -97,11 +104,18 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
     source = with_head_for(settings.objective, ModelSource.open_any(settings.model), None)
     if settings.add_tokens:
         source, _ = with_added_tokens(source, source.tokenizer(settings), settings.add_tokens)
-    seq_len = source.row_length(settings.seq_len)
+    data_is_flag, online = options.get("data") is not None, online_objective(settings)
+    seq_len, longest, length = (
+        sampled_run(settings, online, source, data_is_flag)
+        if online
+        else (source.row_length(settings.seq_len), 0, None)
+    )
     tuning = _tuning(settings, source)
     teacher = (opened := TeacherSource.open(settings, settings.objective, seq_len)) and opened.model
-    work = workload(settings, source.architecture.config, seq_len, machine, settings.optimizer.name, tuning)
-    length = run_length(settings, source, work, data_is_flag=options.get("data") is not None)
+    work = workload(
+        settings, source.architecture.config, seq_len, machine, settings.optimizer.name, tuning, None, longest
+    )
+    length = length or run_length(settings, source, work, data_is_flag)
     objective = find_objective(length.objective or work.objective.name, *option_groups(settings))
     objective.teacher = teacher or None
     work = replace(work, objective=objective)
@@ -120,6 +134,8 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
     if memory_warning := None if compiled else close_call(chosen.memory.peak, machine):
         warn(memory_warning)
     hours, hours_note = estimate_hours(length, chosen, machine.chip)
+    if online and hours:
+        hours_note += " Answers are taken to be half of rl.max_new_tokens, and rewards to take no time."
     return PlanResult(
         **vars(_summary(chosen)),
         chip=machine.chip.name,
@@ -138,6 +154,8 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
         hours=hours,
         hours_note=hours_note,
         rates_known=machine.chip.rates_known,
+        answers_at_a_time=fitted_generation(work, chosen.layout, machine.chip).batch_size if online else None,
+        compiled_generation_bytes=compiled.generation_bytes if compiled and online else None,
     )
 
 
@@ -219,7 +237,7 @@ def _write_config(settings: PlanOptions, carried: dict[str, Any], work: Workload
         **carried,
         **flatten(settings.model_dump(include=_WHAT_TRAINS, exclude_defaults=True), PlanOptions),
         "seq_len": work.seq_len,
-        "batch_size": work.batch_size,
+        **({} if work.generation else {"batch_size": work.batch_size}),
         "dtype": work.stated_dtype,
         "attention": settings.attention,
         "optimizer.name": settings.optimizer.name,

@@ -17,7 +17,8 @@ def train(config: ConfigFile = None, **options: Any) -> TrainResult:
     """
     started_at = time.time()
     settings = load_options(TrainOptions, config, options)
-    with Loader(settings.loader) as loader:
+    # A run with rewards samples its own batches.
+    with Loader(settings.loader.model_copy(update={"workers": 0} if settings.rewards else {})) as loader:
         from edtrainer.pretrained.random_start import check_random_start
         from edtrainer.training.training import run_training
 

@@ -78,10 +78,21 @@ def advance_hidden(
     return _hidden(decoder, params, cache, tokens, slot, starts)
 
 
+def cast_weights(decoder: Decoder) -> dict[str, Weight]:
+    """Describe the trained arrays that decoding reads only in a narrower type, as it reads them."""
+    return {
+        name: replace(weight, dtype=decoder.dtype)
+        for name, weight in decoder.trained.items()
+        if weight.role in ("matrix", "embedding") and not weight.exact and weight.dtype != decoder.dtype
+    }
+
+
 def advancer(decoder: Decoder, params: Params) -> Advance:
     """Bind `advance` to weights, in its fastest form. Let go of the result before they are donated."""
     if decoder.mesh.size > 1 or platform_of(decoder.mesh) != "cpu":
-        return partial(advance, decoder, params)
+        # Cast once, and not for each token. The copy takes less room than the gradients, which are not live.
+        cast = {name: params[name].astype(decoder.dtype) for name in cast_weights(decoder)}
+        return partial(advance, decoder, params | cast)
     # A CPU's scan copies each layer out of its stack, which takes longer than a token's matmuls. So the host
     # goes through the layers, with views of the stacks.
     weights, device = decoder.frozen | decoder.trained, decoder.mesh.devices.flat[0]

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from edtrainer.config.rows import BATCH_DTYPES, Field, RowShape
@@ -15,6 +16,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params
 from edtrainer.objectives.policy import SURVEYED, Batch, Policy
+from edtrainer.objectives.rollouts import Groups
 from edtrainer.objectives.teacher import Teacher
 from edtrainer.sharding.rules import by_batch
 
@@ -37,6 +39,8 @@ class Objective(ABC):
     needs_teacher: ClassVar[bool] = False
     # Whether the model gets a score head in place of its own, for `Policy.scores`.
     needs_score_head: ClassVar[bool] = False
+    # Whether `--rewards` must be given, for `answer_fields`.
+    needs_rewards: ClassVar[bool] = False
     # AdamW's default when all of a pretrained model trains.
     learning_rate: ClassVar[float] = 2e-5
     # For the planner. The backward pass makes the logits again, unless the loss is a `Policy.summed_loss`.
@@ -44,6 +48,7 @@ class Objective(ABC):
     # The options of each group that it takes, with their defaults. An instance has the run's values.
     preference: Mapping[str, Any] = {}
     distill: Mapping[str, Any] = {}
+    rl: Mapping[str, Any] = {}
     # As `--objective` gave it.
     name: str = ""
     teacher: Teacher | None = None
@@ -80,6 +85,28 @@ class Objective(ABC):
             }
 
         return with_means if self.surveys else None
+
+    @property
+    def is_online(self) -> bool:
+        """Whether its batches are the model's own answers to the data's prompts. `rl` then has `SAMPLING`."""
+        return bool(self.rl)
+
+    @property
+    def needs_start(self) -> bool:
+        """Whether a copy of the starting weights stays on the devices, for `Policy.start`."""
+        return False
+
+    def check_options(self) -> None:
+        """Raise UserError if the run's values of its options do not go together."""
+        return None
+
+    def answer_fields(self, groups: Groups) -> Mapping[str, np.ndarray]:
+        """Online, return each answer's value of each field. With `weights`, a 0 leaves that answer out."""
+        return {}
+
+    def used_rows(self, batch: Batch) -> jax.Array:
+        """Online, a batch has room for the longest answers, and the micro-batches left empty are not run."""
+        return batch["segments"].any(axis=1)
 
     def loss_fn(self, decoder: Decoder, training: bool = True) -> LossFn:
         def with_model_terms(params: Params, frozen: Params, batch: Batch, key: jax.Array) -> Outcome:

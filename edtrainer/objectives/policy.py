@@ -1,7 +1,7 @@
 """The model in training, as an objective's loss sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.kernels import cross_entropy
 from edtrainer.kernels.divergence import Divergence
 from edtrainer.models.decoder import Decoder
+from edtrainer.models.layers.norms import scaled
 from edtrainer.models.weights import Params
 from edtrainer.objectives.reference_table import VALUES, content_keys, look_up
 from edtrainer.objectives.teacher import Teacher
@@ -22,6 +23,8 @@ from edtrainer.sharding.mesh import platform_of
 T = TypeVar("T")
 # The means that an objective's survey found lie among the frozen arrays, under this prefix.
 SURVEYED = "surveyed/"
+# The starting values of the trained arrays lie among the frozen ones, under this prefix.
+START = "start/"
 Batch = dict[str, jax.Array]
 PerToken = Float[Array, "batch seq"]
 # In the order that each row holds them. A row has a place for as many as it has tokens, and most stay 0.
@@ -54,9 +57,9 @@ class Policy:
         """The same, the summed weight of the tokens whose target is the model's likeliest, and any z-loss."""
         return self._with_head(partial(cross_entropy.token_loss, z_loss=z_loss), weights)
 
-    def token_losses(self, mask: PerToken) -> PerToken:
+    def token_losses(self, mask: PerToken, temperature: float = 1.0) -> PerToken:
         """Each token's cross-entropy where `mask` is not 0, and 0 elsewhere."""
-        return self._with_head(cross_entropy.token_losses, mask)
+        return self._with_head(cross_entropy.token_losses, mask, temperature=temperature)
 
     def log_probs(self) -> PerExample:
         """Each example's log-probability of its targets."""
@@ -78,6 +81,16 @@ class Policy:
         if self._teacher is None:
             raise UserError("objective: its loss uses a teacher. Set needs_teacher = True in its class.")
         return Policy(*self._teacher.beside(self.decoder, self.params), self.batch)
+
+    @cached_property
+    def start(self) -> "Policy":
+        """The starting model applied to the same micro-batch, for an objective that `needs_start`."""
+        own = {name: self.params.get(START + name) for name in self.decoder.trained}
+        if any(array is None for array in own.values()):
+            raise UserError(
+                "objective: its loss uses the starting model. Set needs_start = True in its class."
+            )
+        return Policy(replace(self.decoder, remat="none"), {**self.params, **own}, self.batch)  # type: ignore[dict-item]
 
     def summed_divergence(
         self, weights: PerToken, beta: float = 0.0, temperature: float = 1.0
@@ -129,17 +142,20 @@ class Policy:
         batch = self.batch
         return self.decoder.forward(self.params, batch["tokens"], batch["segments"], batch["positions"])
 
-    def _with_head(self, kernel: Callable[..., T], weights: PerToken, targets: Any = None) -> T:
+    def _with_head(
+        self, kernel: Callable[..., T], weights: PerToken, targets: Any = None, temperature: float = 1.0
+    ) -> T:
         if self.decoder.config.score:
             raise UserError(
                 "objective: its loss asks for logits, and with needs_score_head the model has none."
             )
         decoder, targets = self.decoder, targets or self.batch["targets"]
         chunk = cross_entropy.chunk_tokens(weights.size, platform_of(decoder.mesh))
-        settings = decoder.config.logit_softcap, decoder.trains_head, decoder.kernels.matmul_dtype
-        return kernel(
-            self.hidden, decoder.head(self.params), targets, weights, decoder.mesh, chunk, *settings
-        )
+        hidden, softcap = self.hidden, decoder.config.logit_softcap
+        if temperature != 1:  # This divides the capped logits.
+            hidden, softcap = scaled(hidden, 1 / temperature), softcap and softcap / temperature
+        settings = softcap, decoder.trains_head, decoder.kernels.matmul_dtype
+        return kernel(hidden, decoder.head(self.params), targets, weights, decoder.mesh, chunk, *settings)
 
 
 def by_example(values: Num[Array, "batch seq"], segments: Array) -> Num[Array, "batch examples"]:

@@ -13,6 +13,7 @@ from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params, abstract
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.language_model import LanguageModel
+from edtrainer.objectives.policy import START
 from edtrainer.objectives.reference_table import as_arrays
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.optimizers.updates import OwnRates, ParameterKind, build_optimizer
@@ -49,6 +50,8 @@ def train_program(
     optimizer = build_optimizer(rule, kinds, own_rates)
     state = abstract_state(abstract(decoder.trained, mesh), optimizer, mesh)
     frozen = abstract(decoder.frozen | (objective.teacher.weights if objective.teacher else {}), mesh)
+    if objective.needs_start:
+        frozen |= {START + name: array for name, array in abstract(decoder.trained, mesh).items()}
     for name, array in as_arrays({}).items() if objective.needs_reference else ():
         frozen[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=replicated(mesh))
     step = make_train_step(
@@ -59,6 +62,7 @@ def train_program(
         micro_batches,
         decoder.dtype,
         objective.survey_fn(decoder, micro_batches),
+        objective.used_rows if objective.is_online else None,
     )
     return TrainProgram(
         decoder, step, optimizer, state, frozen, objective.abstract_batch(batch_size, seq_len, mesh)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from edtrainer.config.base import Options
 from edtrainer.config.distill import DistillOptions
+from edtrainer.config.rl import RLOptions
 from edtrainer.config.rows import DEFAULT_OBJECTIVES, RowShape, RowSpec
 from edtrainer.config.tuning import PreferenceOptions
 from edtrainer.io.errors import UserError
@@ -22,12 +23,17 @@ OBJECTIVES = {
     "orpo": "orpo:ORPO",
     "kto": "kto:KTO",
     "distill": "distill:Distillation",
+    "grpo": "grpo:GRPO",
     "reward": "reward:Reward",
 }
 # The one for a model that has a score head.
 SCORING_OBJECTIVE = "reward"
 # The groups of options from which an objective takes some, each in an attribute of the group's name.
-OPTION_GROUPS: dict[str, type[Options]] = {"preference": PreferenceOptions, "distill": DistillOptions}
+OPTION_GROUPS: dict[str, type[Options]] = {
+    "preference": PreferenceOptions,
+    "distill": DistillOptions,
+    "rl": RLOptions,
+}
 
 
 def row_spec(name: str) -> RowSpec:
@@ -35,6 +41,11 @@ def row_spec(name: str) -> RowSpec:
     if name == "auto":
         return RowSpec()
     objective = find_objective(name)
+    if objective.is_online:
+        raise UserError(
+            f"objective: {name} samples its rows while it trains, so only `train` and `plan` take it. "
+            "To measure a model's answers, pass --scores to `eval`."
+        )
     return RowSpec(objective.rows, tuple(objective.fields))
 
 

@@ -62,7 +62,7 @@ def _ways_out(
     if frozen_dtype and work.optimizer and not work.tuning.frozen_dtype:
         yield from _with_lora(work, machine, given, frozen_dtype())
     if seq_len := _shorter_seq_len(work, machine, given):
-        yield f"--seq-len {seq_len}"
+        yield _shorter(work, seq_len)
     for name, bits in (("int8", 8), ("nf4", 4)) if work.tuning.lora else ():
         if _best(replace(work, tuning=replace(work.tuning, bits=bits)), machine, given):
             yield f"--quantize {name}"
@@ -82,7 +82,9 @@ def _ways_out(
             larger = replace(machine, chips=machine.chips * factor)
             batch_size = work.batch_size if work.batch_size % larger.chips == 0 else larger.chips
             if _best(replace(work, batch_size=batch_size), larger, Constraints()):
-                yield f"{larger.chips} such devices, with --batch-size {batch_size}"
+                yield f"{larger.chips} such devices" + f", with --batch-size {batch_size}" * (
+                    not work.generation
+                )
                 break
 
 
@@ -100,12 +102,12 @@ def _with_lora(work: Workload, machine: Machine, given: Constraints, frozen_dtyp
     if _best(qlora, machine, given):
         yield f"{flags} --quantize nf4"
     elif not best and (seq_len := _shorter_seq_len(qlora, machine, given)):
-        yield f"{flags} --quantize nf4 --seq-len {seq_len}"
+        yield f"{flags} --quantize nf4 {_shorter(work, seq_len)}"
 
 
 def _shorter_seq_len(work: Workload, machine: Machine, given: Constraints) -> int | None:
     for seq_len in (work.seq_len >> halvings for halvings in range(1, 8)):
-        if seq_len >= 128 and _best(replace(work, seq_len=seq_len), machine, given):
+        if seq_len >= 128 and _best(_with_seq_len(work, seq_len), machine, given):
             return seq_len
     return None
 
@@ -115,3 +117,18 @@ def _best(work: Workload, machine: Machine, given: Constraints) -> Candidate | N
         best = rank_layouts(work, machine, given)[0]
         return best if best.fits else None
     return None
+
+
+def _with_seq_len(work: Workload, seq_len: int) -> Workload:
+    """Prompts and answers that are sampled shrink with the row."""
+    if not (answers := work.generation):
+        return replace(work, seq_len=seq_len)
+    objective = copy.copy(work.objective)
+    objective.rl = {**objective.rl, "max_new_tokens": max(answers.new_tokens * seq_len // work.seq_len, 1)}
+    longest = min(answers.longest_prompt, seq_len - objective.rl["max_new_tokens"])
+    return replace(work, seq_len=seq_len, objective=objective, longest_prompt=longest)
+
+
+def _shorter(work: Workload, seq_len: int) -> str:
+    answers = _with_seq_len(work, seq_len).generation
+    return f"--seq-len {seq_len}" + (f" --rl.max-new-tokens {answers.new_tokens}" if answers else "")

@@ -6,6 +6,7 @@ abort on what they dislike, and report sharding trouble only on standard error.
 
 import contextlib
 import json
+import math
 import os
 import re
 import subprocess
@@ -20,7 +21,9 @@ from edtrainer.config.load import nest
 from edtrainer.io.errors import RunFailed
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
+from edtrainer.models.kv_cache import abstract_cache, advance, cast_weights, copy_rows
 from edtrainer.models.tuning.tuning import Tuning
+from edtrainer.models.weights import abstract
 from edtrainer.objectives.program import train_program
 from edtrainer.objectives.registry import OPTION_GROUPS, find_objective, option_values
 from edtrainer.objectives.teacher import Teacher
@@ -28,10 +31,12 @@ from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning import stand_ins
 from edtrainer.planning.chips import parse_topology
 from edtrainer.planning.detect import detect_machine
+from edtrainer.planning.generation import Generation
 from edtrainer.planning.kernels import choose_kernels
-from edtrainer.planning.memory import cudnn_scratch
+from edtrainer.planning.memory import cudnn_scratch, fitted_generation
 from edtrainer.planning.workload import Layout, Workload
-from edtrainer.sharding.mesh import build_mesh
+from edtrainer.sharding.mesh import build_mesh, platform_of
+from edtrainer.sharding.rules import replicated
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class CompiledStep:
     assumed_bytes: int = 0
     involuntary_rematerialisations: int = 0
     register_spills: int = 0
+    # The peak while answers are sampled, with the weights and the optimizer's state.
+    generation_bytes: int = 0
 
 
 def compile_apart(
@@ -113,6 +120,11 @@ def _compile(
     try:
         with stand_ins.compiling_for(mesh, chip) if topology else contextlib.nullcontext() as required:
             compiled = program.compile(required=required, on_refusal=refusals.append)
+            generating = (
+                _generation_bytes(decoder, fitted_generation(job, chosen, chip), required)
+                if job.generation
+                else 0
+            )
     except jax.errors.JaxRuntimeError as error:
         # A kernel that outgrows on-chip memory is a fault of ours, which no layout mends.
         if "RESOURCE_EXHAUSTED" not in str(error) or re.search("(?i)vmem|shared memory", str(error)[:200]):
@@ -125,7 +137,43 @@ def _compile(
     memory: Any = compiled.memory_analysis()
     assumed = cudnn_scratch(job, chosen) if unbuilt else 0
     peak = peak_bytes(memory, chip.platform) + assumed
-    return CompiledStep(peak <= chip.memory, peak, memory.argument_size_in_bytes, refusals, assumed)
+    state = memory.argument_size_in_bytes
+    peak = max(peak, generating := generating and state + generating)
+    return CompiledStep(peak <= chip.memory, peak, state, refusals, assumed, generation_bytes=generating)
+
+
+def generation_programs(decoder: Decoder, sizes: Generation) -> list[tuple[Any, tuple]]:
+    """Return the prefill, a token's step and a refill, each with its abstract arguments."""
+    mesh, decoder = decoder.mesh, replace(decoder, remat="none")
+    params, count = (
+        abstract(decoder.frozen | decoder.trained | cast_weights(decoder), mesh),
+        sizes.rows(mesh.shape),
+    )
+    prompts, chunk, slots = sizes.prefill(mesh.shape, platform_of(mesh))
+    rows = abstract_cache(decoder.config, mesh, decoder.dtype, count, sizes.slots)
+    pool = abstract_cache(decoder.config, mesh, decoder.dtype, prompts, slots)
+
+    def ids(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, "int32", sharding=replicated(mesh))
+
+    return [
+        (advance, (decoder, params, pool, ids(prompts, chunk), ids(), ids(prompts))),
+        (advance, (decoder, params, rows, ids(count, 1), ids(), ids(count))),
+        (copy_rows, (decoder, rows, ids(), pool, ids(), ids(count))),
+    ]
+
+
+def _generation_bytes(decoder: Decoder, sizes: Generation, options: Any) -> int:
+    """Compile generation, and return the most that it adds to the run's state."""
+    mesh, platform = decoder.mesh, platform_of(decoder.mesh)
+    analyses = [
+        function.lower(*arguments).compile(options or None).memory_analysis()
+        for function, arguments in generation_programs(decoder, sizes)
+    ]
+    scratch = max(peak_bytes(each, platform) - each.argument_size_in_bytes for each in analyses)
+    copies = abstract(cast_weights(decoder), mesh).values()
+    held = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in copies)
+    return held + scratch + sizes.cache_bytes(decoder.config, mesh.shape, decoder.dtype, platform)
 
 
 def peak_bytes(memory: Any, platform: str) -> int:

@@ -14,9 +14,14 @@ from edtrainer.models.layers.interface import Layer
 from edtrainer.models.weights import Weight
 from edtrainer.optimizers.rule import OPTIMIZERS
 from edtrainer.planning.chips import Chip
+from edtrainer.planning.generation import Generation
 from edtrainer.planning.kernels import expected_attention, expected_experts
 from edtrainer.planning.workload import Layout, Workload
+from edtrainer.sharding.mesh import batch_shards
 from edtrainer.sharding.rules import STORAGE_AXES, compute_spec, shard_count
+
+# Of a chip's memory, what generation may fill; and the answers at a time past which a device gains no speed.
+_GENERATION_SHARE, _MOST_ROWS = 0.8, {"cpu": 64, "gpu": 512, "tpu": 512}
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,16 @@ class Memory:
 
 
 def estimate_memory(work: Workload, layout: Layout, chip: Chip) -> Memory:
+    return _estimate(work, layout, chip)[0]
+
+
+def fitted_generation(work: Workload, layout: Layout, chip: Chip) -> Generation:
+    """Return the sizes of generation, with as many answers at a time as there is room for."""
+    assert work.generation
+    return work.generation._replace(batch_size=_estimate(work, layout, chip)[1])
+
+
+def _estimate(work: Workload, layout: Layout, chip: Chip) -> tuple[Memory, int]:
     config, sizes, value, platform = work.config, layout.mesh, work.value_bytes, chip.platform
     trained, frozen, moments, largest = _state(work, tuple(sizes.items()))
     tokens = layout.micro_batch_size * work.seq_len // sizes["sp"]
@@ -68,15 +83,46 @@ def estimate_memory(work: Workload, layout: Layout, chip: Chip) -> Memory:
         )
         frozen += theirs.weights
         loss, forward = (max(own + its_loss, theirs.activations) for own in (loss, forward))
+    if work.objective.needs_start:
+        frozen += trained
     if work.optimizer is None:
-        return Memory(trained + frozen, 0, 0, max(layer // 2, forward))
+        return Memory(trained + frozen, 0, 0, max(layer // 2, forward)), 0
     gradients = trained * (2 if layout.micro_batches(work.batch_size) > 1 else 1)
     # Muon orthogonalises a stack of matrices at a time, after the activations are gone.
     update = 3 * largest if work.optimizer == "muon" else 0
     # A GPU gathers the next layers' weights, and scatters the last one's gradients, while it computes.
     is_gathered = platform == "gpu" and any(sizes[axis] > 1 for axis in STORAGE_AXES)
     in_flight = 3 * is_gathered * value * max(_layer_weights(work, sizes, kind) for kind in kinds)
-    return Memory(trained + frozen, moments, gradients, max(all_kept + max(layer, loss) + in_flight, update))
+    activations, rows = max(all_kept + max(layer, loss) + in_flight, update), 0
+    if answers := work.generation:
+        # Generation has the room of the gradients and the activations.
+        room = _GENERATION_SHARE * chip.memory - trained - frozen - moments
+        shards, asked = batch_shards(sizes), work.objective.rl["batch_size"]
+        rows = min(answers.batch_size, asked or _MOST_ROWS[platform] * shards)
+        while (needed := _generation_bytes(work, sizes, chip, answers._replace(batch_size=rows))) > room:
+            if asked or rows <= shards:
+                break
+            rows = -(-rows // 2)
+        activations = max(activations, needed - gradients)
+    return Memory(trained + frozen, moments, gradients, activations), rows
+
+
+def _generation_bytes(work: Workload, sizes: Mapping[str, int], chip: Chip, answers: Generation) -> int:
+    """Bytes beside the weights and the optimizer's state, with every answer as long as it may be."""
+    config, value, shards = work.config, work.value_bytes, batch_shards(sizes)
+    prompts, chunk, _ = answers.prefill(sizes, chip.platform)
+    in_compute_type = _state(work, tuple(sizes.items()))[0] * value // 4 if value < 4 else 0
+    layer = max(_working_set(work, sizes, chip, prompts * chunk // shards, kind) for kind in work.kinds)
+    head = 2 * value * _used(work.weights["embedding"], sizes)
+    # The logits of this token and of the next, and sampling's copies.
+    logits = 4 * config.vocab * (4 * answers.rows(sizes) + 2 * prompts) // shards
+    return (
+        answers.cache_bytes(config, sizes, work.dtype, chip.platform)
+        + in_compute_type
+        + layer
+        + head
+        + logits
+    )
 
 
 def cudnn_scratch(work: Workload, layout: Layout) -> int:

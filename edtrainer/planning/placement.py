@@ -18,7 +18,7 @@ from edtrainer.models.decoder import Decoder
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.program import TrainProgram, train_program
-from edtrainer.objectives.registry import find_objective, objective_name
+from edtrainer.objectives.registry import find_objective, objective_name, option_groups
 from edtrainer.objectives.teacher import Teacher
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.optimizers.updates import OwnRates
@@ -26,8 +26,10 @@ from edtrainer.planning.advice import close_call, nothing_fits
 from edtrainer.planning.batch_limits import check_batch_fits_host, check_batch_is_countable
 from edtrainer.planning.chips import GIB, Machine, known_chip
 from edtrainer.planning.detect import detect_machine
+from edtrainer.planning.generation import Generation
 from edtrainer.planning.kernels import check_kernels, choose_kernels
 from edtrainer.planning.layouts import Candidate, Constraints, default_mesh, rank_layouts
+from edtrainer.planning.memory import fitted_generation
 from edtrainer.planning.workload import Workload
 from edtrainer.runs.batches import HostBatches
 from edtrainer.sharding import mesh as meshes
@@ -61,6 +63,10 @@ class Placement:
         return self.choice.layout.micro_batches(self.batch_size)
 
     @property
+    def generation(self) -> Generation:
+        return fitted_generation(self.work, self.choice.layout, self.machine.chip)
+
+    @property
     def peak_flops(self) -> float | None:
         """Of all chips together, where their kind is known. The makers' figures are for bfloat16."""
         chip = known_chip(self.decoder.mesh.devices.flat[0].device_kind)
@@ -84,6 +90,7 @@ class Placement:
         is_emulated = chip.platform == "cpu" and not (kind == "bfloat16" and has_bfloat16_matmul())
         matmuls = f" with{' emulated' * is_emulated} {kind} matmuls" if kind else ""
         experts = f", {self.decoder.kernels.experts_name} experts" if self.work.experts else ""
+        answers = f"; {self.generation.batch_size:,} answers at a time" if self.work.generation else ""
         return [
             f"model: {self.work.parameters:,} parameters{tuned}, {self.work.dtype}{matmuls}, "
             f"{self.attention} attention{experts}{remat}",
@@ -94,8 +101,8 @@ class Placement:
             ),
             f"mesh: {meshes.describe(layout.mesh)} on {self.machine.chips} x {chip.name}, using an estimated "
             f"{self.choice.memory.peak / GIB:,.1f} of {chip.memory / GIB:,.1f} GiB each",
-            f"batch: {self.batch_size:,} rows of {self.seq_len:,} tokens, "
-            f"{layout.micro_batch_size:,} per device at a time",
+            f"batch: {'up to ' * bool(answers)}{self.batch_size:,} rows of {self.seq_len:,} tokens, "
+            f"{layout.micro_batch_size:,} per device at a time{answers}",
         ]
 
 
@@ -106,16 +113,18 @@ def place(
     tuning: Tuning | None = None,
     frozen_dtype: Callable[[], str] | None = None,
     teacher: Teacher | None = None,
+    longest_prompt: int = 0,
 ) -> Placement:
     """Plan for this process's devices. Raises if nothing fits, before any weight is loaded.
 
     With `frozen_dtype`, which gives the type of the stored weights, that error can suggest LoRA.
+    `longest_prompt` is for an objective that trains on its own answers.
     """
     devices = jax.devices()
     machine = detect_machine(devices)
     training = options if isinstance(options, TrainOptions) else None
     optimizer = training.optimizer.name if training else None
-    work = workload(options, config, seq_len, machine, optimizer, tuning, teacher)
+    work = workload(options, config, seq_len, machine, optimizer, tuning, teacher, longest_prompt)
     check_batch_fits_host(work.batch_size, seq_len, jax.process_count())
     given = Constraints(
         options.mesh.given(), options.micro_batch_size, training.remat if training else "auto"
@@ -147,18 +156,25 @@ def workload(
     optimizer: str | None,
     tuning: Tuning | None = None,
     teacher: Teacher | None = None,
+    longest_prompt: int = 0,
 ) -> Workload:
     on_cpu = machine.chip.platform == "cpu"
     shards = meshes.batch_shards(default_mesh(machine, options.mesh.given()))
     batch_size = options.batch_size or -(-(2 if on_cpu else 8) // shards) * shards
-    check_batch_is_countable(batch_size, seq_len)
     dtype = options.dtype or ("float32" if on_cpu else "bfloat16")
-    objective = find_objective(objective_name(getattr(options, "objective", "auto"), "lm"))
+    name = objective_name(getattr(options, "objective", "auto"), "lm")
+    objective = find_objective(name, *(option_groups(options) if longest_prompt else ()))
+    if longest_prompt:
+        # Rows for every answer at its longest. Empty ones cost nothing, so the number is rounded up.
+        rl, packs = objective.rl, getattr(options, "packing", True)
+        each = seq_len // (longest_prompt + rl["max_new_tokens"]) if packs else 1
+        batch_size = shards << (-(-rl["prompts"] * rl["group_size"] // (each * shards)) - 1).bit_length()
+    check_batch_is_countable(batch_size, seq_len)
     objective.teacher = teacher
     work = Workload(
         config, seq_len, batch_size, dtype, optimizer, options.attention, tuning or Tuning(), objective
     )
-    work = replace(work, matmul_dtype=getattr(options, "matmul_dtype", None))
+    work = replace(work, matmul_dtype=getattr(options, "matmul_dtype", None), longest_prompt=longest_prompt)
     check_kernels(work, machine.chip)
     return work.on_cpu() if on_cpu else work
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from edtrainer.models.weights import Weight
 from edtrainer.planning.chips import Machine
+from edtrainer.planning.memory import fitted_generation
 from edtrainer.planning.workload import Layout, Workload
 
 # The shares of the data sheets' rates that matmuls and collectives are taken to reach.
@@ -19,6 +20,8 @@ _EXPOSED_SHARE = 0.1
 _EIGHT_BIT_GAIN = 1.25
 _HOST_LINK = 16e9
 _HOP_S = 2e-6
+# Prompts and answers are taken to be this share of their longest.
+_FILL = 0.5
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,13 @@ def model_flops(work: Workload) -> float:
 def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
     config, chip, value = work.config, machine.chip, work.value_bytes
     dp, fsdp, ep, sp, tp = (layout.mesh[axis] for axis in ("dp", "fsdp", "ep", "sp", "tp"))
-    micro_batches = layout.micro_batches(work.batch_size)
+    micro_batches: float = layout.micro_batches(work.batch_size)
     tokens = work.batch_size * work.seq_len / (dp * fsdp * ep * sp)
+    if answers := work.generation:
+        # Only the micro-batches that hold answers run, and the last is half empty.
+        filled = answers.batch_size * _FILL * answers.slots / (work.batch_size * work.seq_len)
+        share = min(filled + 0.5 / micro_batches, 1)
+        tokens, micro_batches = share * tokens, max(share * micro_batches, 1)
     flops = tokens * _token_flops(work, layout.remat) / tp
     (common, experts), (trained_common, trained_experts) = _weight_bytes(work)
     # Each micro-batch reads the weights twice and writes their gradients; the update passes over the state.
@@ -100,6 +108,26 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
         hidden_s += 2 * value * tokens * config.layers * (mixed + 2 * config.width) / tp / _HOST_LINK
     seconds = max(compute_s, hidden_s) + _EXPOSED_SHARE * min(compute_s, hidden_s)
     seconds += sum(seconds for _, seconds in exposed)
+    if answers:
+        # For each token, the weights are gathered and read, and so is the cache.
+        at_once = fitted_generation(work, layout, chip)
+        steps = answers.new_tokens * (1 + _FILL * (answers.batch_size / at_once.batch_size - 1))
+        steps /= work.objective.rl["iterations"]
+        weights, shards = common / tp + experts / (tp * ep), dp * fsdp * ep
+        read = weights + _FILL * at_once.cache_bytes(config, layout.mesh, work.dtype, chip.platform)
+        written = (
+            _FILL * (answers.new_tokens + answers.longest_prompt / answers.group_size) * answers.batch_size
+        )
+        decoding = written * _forward_flops(work) / (shards * tp * work.objective.rl["iterations"])
+        activations = value * config.width * at_once.rows(layout.mesh) / shards
+        each_token = [
+            collective(weights / config.layers, storage, storage * tp, steps * config.layers),
+            collective(activations, tp, tp, 4 * steps * config.layers, line),
+        ]
+        flops, exposed = flops + decoding, exposed + each_token
+        seconds += (
+            decoding / rate + steps * read / chip.memory_bandwidth + sum(each for _, each in each_token)
+        )
     return Speed(flops, sum(received for received, _ in hidden + exposed), seconds)
 
 
@@ -121,6 +149,7 @@ def _token_flops(work: Workload, remat: str) -> float:
         rebuilt = {name for kind in work.kinds for name in kind.mixer.rebuilt(config)}
         again = 2 * work.multiplied(layers, rebuilt if remat == "none" else rebuilt | widening)
     logits = 2 * config.head_outputs * config.width if work.objective.recomputes_logits else 0
+    again += work.objective.needs_start * _forward_flops(work)
     return model_flops(work) + again + logits + work.objective.surveys * _forward_flops(work)
 
 

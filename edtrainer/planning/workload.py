@@ -12,6 +12,7 @@ from edtrainer.models.tuning.tuning import Tuning, stands_for
 from edtrainer.models.weights import Weight, describe_weights
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.registry import find_objective
+from edtrainer.planning.generation import Generation
 from edtrainer.sharding.mesh import batch_shards, describe
 
 
@@ -28,6 +29,8 @@ class Workload:
     objective: Objective = field(default_factory=lambda: find_objective("lm"))
     # An 8-bit type; or bfloat16, which is how a CPU takes that `dtype`.
     matmul_dtype: str | None = None
+    # For an objective that trains on its own answers.
+    longest_prompt: int = 0
 
     def on_cpu(self) -> "Workload":
         """A CPU gains from bfloat16 only in matmuls, and is slower with it everywhere else."""
@@ -46,6 +49,16 @@ class Workload:
             return None
         own: dict[str, Any] = {"config": teacher.architecture.config, "tuning": teacher.tuning}
         return replace(self, **own, optimizer=None, objective=find_objective("lm"))
+
+    @property
+    def generation(self) -> Generation | None:
+        """All of a step's answers, where the model writes them."""
+        if not (self.optimizer and self.objective.is_online):
+            return None
+        rl = self.objective.rl
+        return Generation(
+            rl["prompts"] * rl["group_size"], self.longest_prompt, rl["max_new_tokens"], rl["group_size"]
+        )
 
     @property
     def models(self) -> "list[Workload]":

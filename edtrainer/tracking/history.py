@@ -24,6 +24,7 @@ _COLUMNS = {
     "train": (
         *("step", "loss", "lr", "grad_norm", "tokens", "mfu", "step_time_s", "data_wait_s", "compile_s"),
         *("token_accuracy", "accuracy", "margin"),
+        *("reward", "no_signal", "length", "cut_off", "entropy", "kl", "clipped"),
     ),
     "resources": ("time", "device_bytes", "trainer_bytes", "loader_bytes"),
 }
@@ -62,11 +63,18 @@ class History:
         # The `baseline` and `eval` records, and the generated samples by prompt and step.
         self.evaluations: list[Record] = []
         self.answers: dict[str, dict[int, lines.Sample]] = defaultdict(dict)
+        # The best and the worst of the answers that were trained on, by step.
+        self.extremes: dict[int, dict[str, lines.Answer]] = defaultdict(dict)
         # The newest sample of each host.
         self.samples: dict[int, lines.Resources] = {}
         self.unreadable_lines = 0
         # When a launch began, or a step or a phase ended, last.
         self.progressed_at = 0.0
+
+    @property
+    def leading(self) -> str:
+        """Name the field that shows how training goes. With rewards, the loss is near 0 by design."""
+        return "reward" if np.isfinite(self.column("train", "reward")).any() else "loss"
 
     def update(self) -> None:
         """Take in the lines that are new. A last line that is still being written is left for later."""
@@ -196,6 +204,8 @@ class History:
             case lines.Phase():
                 self.phase_seconds[line.name] += line.seconds
                 self.compiled_in_start_up_s += max(0.0, line.whole_s - line.seconds)
+            case lines.Answer():
+                self.extremes[line.step][line.rank] = line
             case lines.Sample():
                 self.answers[line.prompt][line.step] = line
             case lines.Note():

@@ -52,6 +52,13 @@ class Sample(Line):
     scores: dict[str, float | None] = {}
 
 
+class Answer(Sample):
+    """The best or the worst that a step sampled."""
+
+    rank: str
+    reward: float
+
+
 class Note(Line):
     topic: str = ""
     message: str
@@ -99,6 +106,7 @@ KINDS: dict[str, type[Line]] = {
     "note": Note,
     "resources": Resources,
     "sample": Sample,
+    "answer": Answer,
     "saved": Line,
 }
 

@@ -17,7 +17,7 @@ VERSION = 1  # Stated in each `launch` line.
 LOG_NAME = "metrics.jsonl"
 _BLOCK_BYTES = 1 << 16
 # A resume takes these back. Lines of other kinds say what happened, which stays true.
-_RESULTS = ("train", "eval", "baseline", "sample", "saved")
+_RESULTS = ("train", "eval", "baseline", "sample", "answer", "saved")
 
 
 def log_path(folder: Path, host: int = 0) -> Path:

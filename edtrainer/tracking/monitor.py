@@ -76,7 +76,7 @@ def _headline(history: History, summary: Summary, name: str, width: int) -> Text
 
 def _figures(summary: Summary) -> str:
     figures = [
-        ("loss {:.4f}", summary.loss),
+        ("loss {:.4f}", summary.loss) if summary.reward is None else ("reward {:.3f}", summary.reward),
         ("eval {:.4f}", summary.eval_loss),
         ("{:,.0f} tokens/s", summary.tokens_per_s),
         ("MFU {:.1%}", summary.mfu),
@@ -87,7 +87,7 @@ def _figures(summary: Summary) -> str:
 
 def _curve(history: History, width: int, height: int, is_plain: bool) -> Iterator[Text]:
     steps = history.column("train", "step")
-    bins = in_bins(steps, history.column("train", "loss"), 2 * width)
+    bins = in_bins(steps, history.column("train", history.leading), 2 * width)
     if len(bins) < 2:
         return
     losses = np.interp(np.linspace(0, len(bins) - 1, 2 * width), np.arange(len(bins)), bins[:, 1])
@@ -97,7 +97,7 @@ def _curve(history: History, width: int, height: int, is_plain: bool) -> Iterato
     for x, (depth, next_depth) in enumerate(zip(depths, [*depths[1:], depths[-1]], strict=True)):
         for y in range(depth, next_depth, 1 if next_depth > depth else -1) or [depth]:
             cells[y // 4, x // 2] |= _DOTS[y % 4, x % 2]
-    labels = {0: f"{high:.4g}", height // 2: "loss", height - 1: f"{low:.4g}"}
+    labels = {0: f"{high:.4g}", height // 2: history.leading, height - 1: f"{low:.4g}"}
     for row, bits in enumerate(cells):
         drawn = "".join(" " if not cell else "*" if is_plain else chr(0x2800 + cell) for cell in bits)
         yield _labelled(labels.get(row, ""), drawn, "cyan")

@@ -65,8 +65,13 @@ class ProgressDisplay:
     def _figures(self, record: Record) -> str:
         seconds = sum(recent["step_time_s"] for recent in self._recent)
         figures = [f"loss {record['loss']:.4f}"]
-        if "tokens" in record:
-            figures.append(f"{sum(recent['tokens'] for recent in self._recent) / seconds:,.0f} tokens/s")
+        if "reward" in record:  # Then the loss is near 0 by design.
+            figures = [
+                f"reward {figure(record['reward'], '.3f')}",
+                f"length {figure(record.get('length'), '.0f')}",
+            ]
+        if (name := "completion_tokens" if "completion_tokens" in record else "tokens") in record:
+            figures.append(f"{sum(recent[name] for recent in self._recent) / seconds:,.0f} tokens/s")
         if self._total:
             left = (self._total - record["step"]) * seconds / len(self._recent)
             figures.append(f"{timedelta(seconds=round(left))} left")

@@ -17,11 +17,20 @@ from edtrainer.tracking.report_tables import (
     flat_options,
     model_and_data,
     samples_by_prompt,
+    spread_over_steps,
 )
 from edtrainer.tracking.summary import Summary, in_bins, summarise
 from edtrainer.tracking.verdict import Result
 
 _MOST_RESULT_CHARTS = 18
+_OF_ROLLOUTS = {
+    "no_signal": "Share of groups with equal rewards",
+    "length": "Tokens in an answer",
+    "cut_off": "Share of answers cut off",
+    "entropy": "Entropy",
+    "kl": "KL from the starting model",
+    "clipped": "Share of tokens clipped",
+}
 
 
 def write_report(logs: Sequence[Path], page: Path) -> None:
@@ -44,6 +53,7 @@ def write_report(logs: Sequence[Path], page: Path) -> None:
             "fork": [(names[_place(parent.log)], step) for parent, step in history.ancestors[:1]],
             "tokens": int(np.nansum(history.column("train", "tokens"))),
             "account": data_account(history),
+            "extremes": spread_over_steps(history.extremes),
         }
         for name, history, summary, own in zip(names.values(), histories, summaries, results, strict=True)
     ]
@@ -96,6 +106,8 @@ def _charts(histories: Sequence[History], summaries: Sequence[Summary]) -> Itera
         replace(series, marked=[(spike.first, spike.peak) for spike in summary.spikes if spike.peak])
         for series, summary in zip(by_step("loss"), summaries, strict=True)
     ]
+    yield chart("Reward", "step", by_step("reward"), "tight")
+    yield from (chart(title, "step", by_step(name)) for name, title in _OF_ROLLOUTS.items())
     yield chart("Training loss", "step", losses, "tight")
     yield chart("Token accuracy", "step", by_step("token_accuracy"), "share")
     yield chart("Preference accuracy", "step", by_step("accuracy"))

@@ -92,8 +92,7 @@ def samples_by_prompt(histories: Sequence[History]) -> dict[str, list[Shown]]:
             first = min((run[0] for run in runs), key=lambda each: each.sample.step)
             shown[prompt] = [first, *(run[-1] for run in runs if run[-1] is not first)]
         else:
-            places = np.unique(np.linspace(0, len(runs[0]) - 1, _MOST_STEPS).round().astype(int))
-            shown[prompt] = [runs[0][at] for at in places]
+            shown[prompt] = spread_over_steps(dict(enumerate(runs[0])), _MOST_STEPS)
     return shown
 
 
@@ -105,6 +104,15 @@ def _total(counts: Any) -> float:
     """Of a count, or of counts by reason."""
     by_reason = counts if isinstance(counts, dict) else {"": counts}
     return sum(number(by_reason, reason) or 0 for reason in by_reason)
+
+
+def spread_over_steps(by_step: Mapping[int, Any], most: int = 6) -> list[Any]:
+    """Return the values of a few steps, from the first to the last."""
+    steps = sorted(by_step)
+    return [
+        by_step[steps[at]]
+        for at in np.unique(np.linspace(0, len(steps) - 1, min(most, len(steps))).round().astype(int))
+    ]
 
 
 def _as(kind: type, value: Any) -> Any:

@@ -37,7 +37,7 @@ def find_spikes(history: History) -> list[Spike]:
     """Return the highest few, in the order of their steps."""
     steps, losses = (history.column("train", name) for name in ("step", "loss"))
     steps, losses = steps[steps >= 0], np.nan_to_num(losses[steps >= 0], nan=np.inf)
-    if len(losses) <= _LEAST_STEPS:
+    if len(losses) <= _LEAST_STEPS or history.leading != "loss":
         return []
     levels = np.median(sliding_window_view(losses[:-1], _LEVEL_STEPS), axis=1)
     levels = np.concatenate([np.full(_LEVEL_STEPS, np.inf), levels])

@@ -40,6 +40,7 @@ class Summary:
     spikes: list[Spike]
     # For how long a running run has taken no step, if that is far longer than its steps take.
     stalled_s: float | None = None
+    reward: float | None = None
 
 
 def summarise(history: History) -> Summary:
@@ -76,6 +77,7 @@ def summarise(history: History) -> Summary:
         spikes=find_spikes(history),
         notes=list(_notes(history, stalled_s)),
         stalled_s=stalled_s,
+        reward=newest(history.column("train", "reward")),
     )
 
 

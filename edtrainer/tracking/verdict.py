@@ -111,7 +111,10 @@ def judge(history: History, results: list[Result]) -> Verdict:
             reasons.append(f"If the run trains on nothing like {_subject(turned)}, that is forgetting.")
         return Verdict(kind, "; ".join([headline, *parts]) + ".", reasons)
     if not better and not worse:
-        advice = "Raise --optimizer.lr or --steps, and check the targets with `edtrainer data`."
+        check = (
+            "the targets with `edtrainer data`" if history.leading == "loss" else "that groups' rewards vary"
+        )
+        advice = f"Raise --optimizer.lr or --steps, and check {check}."
         return Verdict("not learning", "Not learning.", [*reasons, advice])
     headline = "; ".join(parts)
     kind = "mixed" if better and worse else "better" if better else "worse"
@@ -223,7 +226,7 @@ def _training_loss_fell(history: History, since: int) -> bool:
 
 
 def _training_losses(history: History) -> tuple[np.ndarray, np.ndarray]:
-    steps, losses = (history.column("train", name) for name in ("step", "loss"))
+    steps, losses = (history.column("train", name) for name in ("step", history.leading))
     return steps[np.isfinite(losses)], losses[np.isfinite(losses)]
 
 
@@ -239,8 +242,9 @@ def _by_training_loss(history: History, is_evaluated: bool) -> Verdict:
     figures = f"Over the first {window:,} steps it was {first:.4g}, and over the last {last:.4g}."
     blind = "Without --eval-data, overfitting and forgetting cannot be seen."
     reasons = [figures, "There are not yet two evaluations to compare." if is_evaluated else blind]
+    name, sign = history.leading, direction(history.leading)
     if abs(first - last) <= max(2 * noise, _TOLERANCE * abs(first)):
-        return Verdict("not learning", "Not learning: the training loss has not clearly fallen.", reasons)
-    if last > first:
-        return Verdict("worse", "The training loss rose.", reasons)
-    return Verdict("unknown", "The training loss fell.", reasons)
+        headline = f"Not learning: the training {name} has not clearly {'risen' if sign > 0 else 'fallen'}."
+        return Verdict("not learning", headline, reasons)
+    kind = "unknown" if sign * (last - first) > 0 else "worse"
+    return Verdict(kind, f"The training {name} {'rose' if last > first else 'fell'}.", reasons)

@@ -7,7 +7,7 @@ from typing import Self
 from edtrainer.config.fork import PARENT_CONFIG, cannot_change, split_checkpoint
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.order import rebatched
-from edtrainer.data.prepared import Factory, Prepared, Streamed
+from edtrainer.data.prepared import Factory, Prepared, Sampled, Streamed
 from edtrainer.data.stream_marks import is_same_stream
 from edtrainer.engine.checkpoints import read_progress
 from edtrainer.engine.feed import Cursor
@@ -57,6 +57,8 @@ class Parent:
         ):
             warn("the data or its order is not the parent's, so the fork reads it from its start.")
             return {"batch": 0}
+        if isinstance(data.recipe, Sampled):  # Without any answers that the parent was still training on.
+            return {name: cursor[name] for name in ("batch", "prompt") if name in cursor}
         if batch_size == before["batch_size"]:
             return cursor
         if data.rows:

@@ -3,6 +3,7 @@
 import glob
 import os
 from dataclasses import dataclass
+from datetime import date
 
 from edtrainer.config.data import Source
 from edtrainer.config.planning import PlanOptions
@@ -11,11 +12,13 @@ from edtrainer.data.prepare import Preparer
 from edtrainer.data.sources import Corpus, resolve
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import say
+from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.registry import objective_name, row_spec
 from edtrainer.planning.chips import Chip
 from edtrainer.planning.layouts import Candidate
 from edtrainer.planning.workload import Workload
 from edtrainer.pretrained.source import ModelSource
+from edtrainer.rollouts.online import Online, row_sizes
 from edtrainer.training.resume import epoch_steps
 
 # The most data that is tokenised only because a config names it. A plan should take seconds.
@@ -49,6 +52,30 @@ def run_length(settings: PlanOptions, source: ModelSource, work: Workload, data_
         return _from_data(here, source, corpora, work)
     except (UserError, OSError) as error:
         return RunLength(reason=f"the config's data was not counted. {error}")
+
+
+def sampled_run(
+    settings: PlanOptions, objective: Objective, source: ModelSource, data_is_flag: bool
+) -> tuple[int, int, RunLength]:
+    """For a run on its own answers, return the length of a row, of the longest prompt, and of the run."""
+    if settings.tokens:
+        raise UserError(
+            f"tokens: those of {objective.name} are not known beforehand. Pass --steps or --epochs."
+        )
+    reason = "pass --steps or --data."
+    try:
+        if settings.data is not None and (data_is_flag or _small_and_local(settings)):
+            tokenizer = add_tokens(source.tokenizer(settings), settings.add_tokens)
+            online = Online(settings, objective, source, tokenizer, settings.template_date or date.today())
+            say("\n".join(online.data.describe()))
+            steps = settings.steps or epoch_steps(settings.epochs, online.steps_per_epoch, 1)
+            return online.seq_len, online.longest, RunLength(steps)
+    except (UserError, OSError) as error:
+        if data_is_flag:
+            raise
+        reason = f"the config's data was not counted. {error}"
+    sizes = row_sizes(settings.seq_len, source, objective.rl["max_new_tokens"], None)
+    return *sizes, RunLength(settings.steps, reason)
 
 
 def estimate_hours(length: RunLength, chosen: Candidate, chip: Chip) -> tuple[float | None, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from edtrainer import __version__
+from edtrainer.config.rows import RowSpec
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.prepare import Prepared, prepare_training
 from edtrainer.data.reading import READING, reading_of
@@ -33,6 +34,7 @@ from edtrainer.pretrained.source import ModelSource
 from edtrainer.pretrained.teacher import TeacherSource
 from edtrainer.pretrained.tuning_choice import choose_tuning, lora_defaults
 from edtrainer.pretrained.vocabulary import markers_to_train, with_added_tokens
+from edtrainer.rollouts.online import Online
 from edtrainer.runs.folder import TOKENIZER_VERSION, RunFolder, RunRecord
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.training.by_name import own_rates
@@ -70,16 +72,19 @@ class Setup:
     callbacks: list[Any]
     own_rates: OwnRates
     teacher: TeacherSource | None
+    online: Online | None
 
     def describe(self) -> list[str]:
         optimizer, steps, rows = self.options.optimizer, self.record.steps, self.data.rows
         batches = steps - self.record.start_step + self.record.data_start["batch"]
-        epochs = f" ({batches / -(-rows // self.placement.batch_size):.3g} epochs)" if rows else ""
+        epoch = self.online.steps_per_epoch if self.online else rows and -(-rows // self.placement.batch_size)
+        epochs = f" ({batches / epoch:.3g} epochs)" if epoch else ""
         chosen = [f"{name} {value}" for name, value in option_values(self.objective).items()]
         return [
             *self.data.describe(),
             *(f"eval {line}" for line in (self.eval_data.describe() if self.eval_data else [])),
             *self.placement.describe(),
+            *(self.online.describe() if self.online else []),
             *([f"objective: {self.objective.name}, {', '.join(chosen)}"] if chosen else []),
             f"steps: {steps:,}{epochs}, {optimizer.name} at lr {optimizer.lr:g}, "
             f"{optimizer.schedule} schedule",
@@ -112,6 +117,7 @@ class Setup:
             "whether each callback has on_step": [hasattr(each, "on_step") for each in self.callbacks],
             "samples": options.samples.model_dump(),
             "scores and tasks": [self.measures.fingerprint, options.scoring.batch_size],
+            "answers at a time": self.online and self.placement.generation.batch_size,
             "attention": self.placement.attention,
             "the experts' kernel": self.placement.decoder.kernels.experts_name,
             **asdict(self.placement.choice.layout),
@@ -129,15 +135,26 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
     past, home, taken = (parent.record, parent.folder, parent.step) if parent else (earlier, run, taken)
     settled = OptionDefaults(options, earlier)
     with hosts.together():
-        rows, callbacks = row_spec(options.objective), load_callbacks(options.callbacks or ())
+        callbacks = load_callbacks(options.callbacks or ())
         source, tokenizer = open_model(settled.options, home, past)
-        seq_len = source.row_length(settled.options.seq_len)
+        date = settled.options.template_date or datetime.date.fromisoformat(today)
+        if online := Online.open(settled.options, source, tokenizer, date):
+            rows, seq_len, longest = RowSpec(), online.seq_len, online.longest
+            options, settled.options = online.as_scored(options), online.as_scored(settled.options)
+        else:
+            rows, seq_len, longest = (
+                row_spec(options.objective),
+                source.row_length(settled.options.seq_len),
+                0,
+            )
         tuning = _tuning(settled, source, past if taken else None)
         stored = None if options.init == "random" else source.frozen_dtype
         if teacher := TeacherSource.open(options, options.objective, seq_len):
             teacher.check_vocabulary(tokenizer, options)
         second = teacher.model if teacher else None
-        placement = place(settled.options, source.architecture.config, seq_len, tuning, stored, second)
+        placement = place(
+            settled.options, source.architecture.config, seq_len, tuning, stored, second, longest
+        )
         teacher_fingerprint = teacher.fingerprint if teacher else None
     if any("strftime_now" in template for template in tokenizer.templates.values()):
         settled.fill({"template_date": today})
@@ -146,7 +163,11 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         # The run folder is the one place that all hosts are known to share.
         preparing = preparing.model_copy(update={"store_dir": str(run.store)})
     began = reading_of(earlier.data_account) if earlier else READING
-    data, eval_data = hosts.leader_first(lambda: prepare_training(preparing, tokenizer, seq_len, rows, began))
+    data, eval_data = (
+        (online.data, None)
+        if online
+        else hosts.leader_first(lambda: prepare_training(preparing, tokenizer, seq_len, rows, began))
+    )
 
     with hosts.together():
         check_batch_is_filled(placement.batch_size, data.rows, jax.device_count())
@@ -154,9 +175,11 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         if is_new_chat and (markers := markers_to_train(options, source, tokenizer, data.shape)):
             source, _ = with_added_tokens(source, tokenizer, settled.fill({"add_tokens": markers}).add_tokens)
             tuning = _tuning(settled, source, None)
-            placement = place(settled.options, source.architecture.config, seq_len, tuning, stored, second)
-        samples, date = None, settled.options.template_date or datetime.date.fromisoformat(today)
-        measures = Measures(options, eval_data, rows, source, tokenizer, date)
+            placement = place(
+                settled.options, source.architecture.config, seq_len, tuning, stored, second, longest
+            )
+        samples, prompts = None, online.held_out if online else None
+        measures = Measures(options, eval_data, rows, source, tokenizer, date, prompts)
         if options.samples.prompts:
             source.require_text("samples.prompts")
             chat = data.shape != "lm"
@@ -164,15 +187,16 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         if options.eval_every and not (eval_data or samples or measures):
             raise UserError("eval_every is set, but there is nothing to evaluate on. Pass --eval-data.")
         _check_standings(options, bool(eval_data or measures))
-        decided = {"batch_size": placement.batch_size, "dtype": placement.work.stated_dtype}
-        settled.fill({"seq_len": seq_len, **decided})
+        decided = {} if online else {"batch_size": placement.batch_size}
+        settled.fill({"seq_len": seq_len, **decided, "dtype": placement.work.stated_dtype})
         forked, data_start = (earlier.parent, earlier.data_start) if earlier else (None, {"batch": 0})
         if parent:
             parent.check_objective(objective_name(options.objective, data.shape))
             forked = {"path": str(parent.folder.path), "step": parent.step}
             data_start = parent.place_in(data, options, placement.batch_size)
         data, start = in_lanes_of(data, data_start), forked["step"] if forked else 0
-        steps = run_steps(options, data.rows, placement.batch_size, start, data_start["batch"])
+        epoch = (online.steps_per_epoch, 1) if online else (data.rows, placement.batch_size)
+        steps = run_steps(options, *epoch, start, data_start["batch"])
         objective = _objective(settled.options, data)
         objective.teacher = second
         settled.fill(option_values(objective))
@@ -227,6 +251,7 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         callbacks,
         rates,
         teacher,
+        online,
     )
     hosts.require_same(setup.facts())
     if earlier:

@@ -53,6 +53,10 @@ def step_batch(name: str, step: int, given: Mapping[str, Any]) -> StepBatch:
         raise UserError(
             f"run: the batches of {name} come from loader.factory, so they have no files or lines."
         )
+    if options.rl.prompts:
+        raise UserError(
+            f"run: {name} sampled its batches from its weights. Its report shows some of the answers."
+        )
     _, tokenizer = open_model(options, run, record)
     assert options.seq_len and options.batch_size
     rows, reading = row_spec(options.objective), reading_of(record.data_account)

@@ -1,16 +1,20 @@
 """The main job, once it is set up: restore or load, compile, loop, export."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from operator import itemgetter
 from pathlib import Path
 
 import jax
 
 from edtrainer.config.training import TrainOptions
 from edtrainer.engine.compile_cache import drop_unshared_cache, use_compile_cache
+from edtrainer.engine.feed import BatchSource, Cursor
+from edtrainer.engine.reporter import Record
 from edtrainer.engine.state import TrainState, initial_state
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import write_files
@@ -20,9 +24,11 @@ from edtrainer.models.hf.adapters import ADAPTER_CONFIG
 from edtrainer.models.hf.export import load_carried, save_carried
 from edtrainer.models.tuning.selection_file import recorded_peak
 from edtrainer.models.weights import Params
+from edtrainer.objectives.policy import START
 from edtrainer.optimizers.schedules import learning_rate
 from edtrainer.planning.compiling import peak_bytes
 from edtrainer.planning.speed import model_flops
+from edtrainer.rollouts.source import RolloutSource
 from edtrainer.runs.folder import RunFolder
 from edtrainer.runs.lifecycle import Run, open_run
 from edtrainer.runs.standing import EarlyStop
@@ -126,10 +132,7 @@ class Training:
             state, cursor = run.start_or_resume(
                 program.state, lambda: initial_state(trained, program.optimizer, options.seed, program.state)
             )
-            order = {"seed": options.seed, "shuffle": options.shuffle, "cursor": cursor}
-            batches = placement.batches(self.loader, setup.data, **order)
-            with batches.feed() as feed, self._tracker() as tracker:
-                tracker.watch_queue(batches.ready)
+            with self._tracker() as tracker, self._source(state, cursor, tracker) as (source, describe_step):
                 with tracker.phase("compile") as phase:
                     step, phase["whole_s"] = compiling.result()
                 self._compare_with_search(step)
@@ -137,13 +140,15 @@ class Training:
                 evaluation.write_baseline(state)
                 run.train(
                     state,
-                    feed,
+                    source,
                     tracker,
                     step=lambda state, batch: step(state, frozen, batch),
                     mesh=placement.decoder.mesh,
                     last_step=setup.record.steps,
-                    describe_step=lambda step: {"lr": float(learning_rate(rule, step - 1))},
-                    merge_cursors=merge_cursors,
+                    describe_step=lambda step: (
+                        describe_step(step) | {"lr": float(learning_rate(rule, step - 1))}
+                    ),
+                    merge_cursors=itemgetter(0) if setup.online else merge_cursors,
                     evaluate=evaluation or None,
                     has_evaluated=partial(has_evaluated, setup),
                     export=self._export,
@@ -152,10 +157,34 @@ class Training:
                     early_stop=self._early_stop(),
                 )
 
+    @contextmanager
+    def _source(
+        self, state: TrainState, cursor: Cursor, tracker: RunTracker
+    ) -> Iterator[tuple[BatchSource, Callable[[int], Record]]]:
+        """Give the source of batches, and what it adds to each step's record."""
+        setup, options, steps = self.setup, self.setup.options, self.setup.record.steps
+        if setup.online:
+            where = setup.placement, self._frozen, self.run.hosts, tracker.write
+            source = RolloutSource(setup.online, options, *where, steps, cursor or {"batch": 0})
+            if int(state.step) == setup.record.start_step:
+                with tracker.phase("first rollouts"):
+                    source.check(state)
+            yield source, source.describe_step
+            return
+        order = {"seed": options.seed, "shuffle": options.shuffle, "cursor": cursor}
+        batches = setup.placement.batches(self.loader, setup.data, **order)
+        with batches.feed() as feed:
+            tracker.watch_queue(batches.ready)
+            yield feed, lambda step: {}
+
+    @property
+    def _keeps_start(self) -> bool:
+        return self.setup.objective.needs_reference or self.setup.objective.needs_start
+
     def _copy_arrays(self, parent: Parent, abstract: TrainState) -> None:
         """After this a fork resumes as any run does, and needs its parent no more."""
         decoder, hosts = self.setup.placement.decoder, self.run.hosts
-        kept = decoder.frozen | (decoder.trained if self.setup.objective.needs_reference else {})
+        kept = decoder.frozen | (decoder.trained if self._keeps_start else {})
         SavedStart(self.run.folder, decoder, hosts).save(
             SavedStart(parent.folder, decoder, hosts).restore(kept)
         )
@@ -180,7 +209,9 @@ class Training:
         start = SavedStart(self.run.folder, decoder, self.run.hosts)
         trained, frozen = load() if load else ({}, start.restore(decoder.frozen))
         if load:
-            start.save(frozen | trained if needs_reference else frozen)
+            start.save(frozen | trained if self._keeps_start else frozen)
+        if self.setup.objective.needs_start:
+            frozen |= {START + name: array for name, array in start.restore(decoder.trained).items()}
         teacher = self.setup.teacher.read(decoder.mesh) if self.setup.teacher else {}
         if not needs_reference:
             return trained, frozen | teacher

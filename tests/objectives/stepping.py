@@ -31,6 +31,7 @@ def take_step(objective, folder, batch, layout, frozen=lambda decoder: {}):
         micro_batches,
         "float32",
         objective.survey_fn(decoder, micro_batches),
+        objective.used_rows if objective.is_online else None,
     )
     state = initial_state(source.weights().params(mesh), _KEEP_GRADIENTS, 0, shapes)
     state, report = jax.device_get(step(state, frozen(decoder), jax.device_put(batch, by_batch(mesh))))

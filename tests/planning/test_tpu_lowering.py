@@ -6,14 +6,19 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 
 from benchmarks.compiled import laid_out, recipe
+from edtrainer.config.rl import RLOptions
 from edtrainer.models.decoder import Decoder
 from edtrainer.objectives.program import train_program
+from edtrainer.objectives.registry import find_objective
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning.chips import CHIPS, parse_topology
+from edtrainer.planning.compiling import generation_programs
 from edtrainer.planning.kernels import choose_kernels
 from edtrainer.planning.layouts import HEADROOM, Constraints, rank_layouts
 from edtrainer.planning.workload import Layout, Workload
+from edtrainer.pretrained.source import ModelSource
 from tests.helpers import architecture
+from tests.planning.test_plan import EIGHT_B
 
 SETTINGS = {"hidden_size": 512, "intermediate_size": 1024, "model_type": "mixtral", "num_local_experts": 4}
 
@@ -29,8 +34,12 @@ def lowered(chip, work, layout):
     kernels = choose_kernels(work, layout, chip, present=False)
     decoder = Decoder(work.config, mesh, work.dtype, layout.remat, kernels)
     micro_batches = layout.micro_batches(work.batch_size)
-    program = train_program(decoder, UpdateRule(), work.batch_size, work.seq_len, micro_batches)
+    program = train_program(
+        decoder, UpdateRule(), work.batch_size, work.seq_len, micro_batches, work.objective
+    )
     with use_abstract_mesh(mesh):
+        for function, arguments in generation_programs(decoder, work.generation) if work.generation else ():
+            function.trace(*arguments).lower(lowering_platforms=("tpu",))
         traced = program.step.trace(program.state, program.frozen, program.batch)
         return traced.lower(lowering_platforms=("tpu",)).as_text()
 
@@ -54,3 +63,14 @@ def test_a_recipe_is_the_planners_choice_has_room_and_lowers_with_fused_kernels(
     assert best.layout == layout and best.memory.peak < HEADROOM * machine.chip.memory
     text = lowered(machine.chip, work, layout)
     assert "splash_mha" in text and ("gmm" in text) == bool(work.experts)
+
+
+@pytest.mark.slow
+def test_grpo_of_an_8b_model_has_room_on_a_v6e_32_and_lowers_with_its_generation():
+    objective = find_objective("grpo", RLOptions(prompts=64, max_new_tokens=1024, beta=0.01))
+    config, machine = ModelSource.open(str(EIGHT_B)).architecture.config, parse_topology("v6e-32")
+    work = Workload(config, 2048, 512, "bfloat16", "adamw", objective=objective, longest_prompt=1024)
+    best = rank_layouts(work, machine, Constraints())[0]
+    assert best.memory.peak < HEADROOM * machine.chip.memory
+    assert best.layout.mesh["fsdp"] == 1  # Or generation would gather every weight for every token.
+    assert "splash_mha" in lowered(machine.chip, work, best.layout)

@@ -1,0 +1,92 @@
+"""Group relative policy optimisation, with its variants DAPO, Dr. GRPO, GSPO and RLOO."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from edtrainer.config.rows import Field
+from edtrainer.engine.terms import Outcome, WeightedSum
+from edtrainer.io.errors import UserError
+from edtrainer.objectives.interface import Objective
+from edtrainer.objectives.policy import Batch, Policy
+from edtrainer.objectives.rollouts import SAMPLED, SAMPLING, Groups, has_signal
+
+
+class GRPO(Objective):
+    fields = (Field("advantages"), Field("scales"), SAMPLED)
+    needs_rewards = True
+    learning_rate = 1e-6
+    rl = SAMPLING | {
+        "group_size": 8,
+        "loss": "dapo",
+        "beta": 0.0,
+        "epsilon": 0.2,
+        "epsilon_high": None,
+        "scale_rewards": None,
+        "mask_truncated": False,
+        "resample": 0,
+    }
+
+    @property
+    def needs_start(self) -> bool:
+        return self.rl["beta"] > 0
+
+    def check_options(self) -> None:
+        if self.rl["group_size"] < 2:
+            raise UserError("rl.group_size is 1, and GRPO compares a prompt's answers. Give 2 or more.")
+        if self.rl["loss"] == "rloo" and self.rl["beta"]:
+            raise UserError(
+                "rl.beta is set, but RLOO takes its KL from the reward, which is not implemented. "
+                "Leave it out, or choose another --rl.loss."
+            )
+
+    def answer_fields(self, groups: Groups) -> Mapping[str, np.ndarray]:
+        rl, answers = self.rl, [answer for group in groups for answer in group]
+        lengths, advantages = np.array([len(each.tokens) for each in answers]), self.advantages(groups)
+        counts = np.array([each.finish == "stop" or not rl["mask_truncated"] for each in answers])
+        # An answer with no advantage has no gradient, so it costs no compute. It still counts in the mean.
+        kept = counts & ((advantages != 0) | (rl["beta"] > 0))
+        by_token = {"dapo": max(lengths[counts].sum(), 1), "dr_grpo": len(answers) * rl["max_new_tokens"]}
+        divisors = by_token.get(rl["loss"], len(answers) * lengths)
+        # The engine divides by the tokens that it sees.
+        scales = np.broadcast_to(lengths[kept].sum() / divisors, kept.shape)
+        return {"weights": kept, "advantages": advantages, "scales": scales}
+
+    def advantages(self, groups: Groups) -> np.ndarray:
+        """Return each answer's reward less its group's. One with no reward takes no part, and gets 0."""
+        loss = self.rl["loss"]
+        scale = self.rl["scale_rewards"] or ("none" if loss in ("dr_grpo", "rloo") else "group")
+        rewards = np.array([[each.reward for each in group] for group in groups], float)
+        advantages = np.zeros_like(rewards)
+        for at in np.flatnonzero([has_signal(group) for group in groups]):
+            advantages[at], count = rewards[at] - np.nanmean(rewards[at]), np.isfinite(rewards[at]).sum()
+            if loss == "rloo":  # The mean of the others.
+                advantages[at] *= count / (count - 1)
+            if scale != "none":
+                advantages[at] /= np.nanstd(rewards[at] if scale == "group" else rewards, ddof=1) + 1e-4
+        return np.nan_to_num(advantages).ravel()
+
+    def loss(self, model: Policy, batch: Batch) -> Outcome:
+        rl, mask, advantages = self.rl, batch["weights"], batch["advantages"]
+        log_probs, sampled = -model.token_losses(mask, rl["temperature"]), batch[SAMPLED.name]
+        log_ratios = log_probs - (sampled if rl["iterations"] > 1 else lax.stop_gradient(log_probs))
+        ratios = token_ratios = jnp.exp(log_ratios)
+        if rl["loss"] in ("gspo", "rloo"):  # One ratio for a whole answer.
+            lengths = jnp.maximum(model.by_example(mask), 1) if rl["loss"] == "gspo" else 1
+            own = jnp.maximum(batch["segments"] - 1, 0)
+            ratios = jnp.exp(jnp.take_along_axis(model.by_example(log_ratios) / lengths, own, axis=1))
+        bounded = ratios.clip(1 - rl["epsilon"], 1 + (rl["epsilon_high"] or rl["epsilon"]))
+        is_clipped = bounded * advantages < ratios * advantages
+        losses = -jnp.where(is_clipped, bounded, ratios) * advantages
+        metrics = {"clipped": is_clipped, "sampler_gap": jnp.abs(log_probs - sampled)}
+        if rl["beta"]:
+            gaps = -model.start.token_losses(mask, rl["temperature"]) - log_probs
+            # With the ratio, the estimate's gradient is unbiased too.
+            metrics["kl"] = (jnp.expm1(gaps) - gaps) * token_ratios
+            losses += rl["beta"] * metrics["kl"]
+        means = {name: WeightedSum(jnp.sum(each * mask), mask.sum()) for name, each in metrics.items()}
+        return Outcome(
+            {"policy": WeightedSum(jnp.sum(losses * batch["scales"] * mask), mask.sum())}, {}, means
+        )

@@ -1,0 +1,1 @@
+"""Batches that the model writes itself: prompts, sampled answers and their rewards."""

@@ -1,0 +1,89 @@
+"""Call the reward functions on a step's answers, with the arguments that TRL gives them."""
+
+import traceback
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+from edtrainer.config.evaluation import IN_MEMORY
+from edtrainer.config.rl import RewardOptions
+from edtrainer.evaluation.questions import Question
+from edtrainer.evaluation.score_functions import ScoreFunction, load_score_functions, total_rewards
+from edtrainer.evaluation.scoring import score_columns
+from edtrainer.io import time_limit as limits
+from edtrainer.io.errors import RunFailed, UserError
+from edtrainer.objectives.rollouts import Rollout
+from edtrainer.sharding.hosts import Hosts
+
+
+@dataclass(frozen=True)
+class _Reward(ScoreFunction):
+    seconds: float = 0.0
+    # The arguments that are not columns.
+    given: Mapping[str, Any] = field(default_factory=dict)
+
+    def check(self, columns: Collection[str]) -> None:
+        super().check([*columns, *self.given])
+
+    def __call__(self, columns: Mapping[str, Sequence[Any]]) -> list[float | None]:
+        try:
+            with limits.time_limit(self.seconds):
+                return super().__call__({**columns, **self.given})
+        except limits.TimeIsUp as error:
+            frames = [
+                each for each in traceback.extract_tb(error.__traceback__) if each.filename != limits.__file__
+            ]
+            raise RunFailed(
+                f"{self.place} did not return within {self.seconds:g} s. It was at:\n"
+                f"{''.join(traceback.format_list(frames[-2:]))}Mend it, or raise --reward-timeout."
+            ) from None
+
+
+class Rewards:
+    """Loads the functions when it is made. False if there are none."""
+
+    def __init__(self, options: RewardOptions) -> None:
+        if IN_MEMORY in (entries := options.rewards or []):
+            raise UserError("rewards: the run was given a function from Python. Give it again.")
+        self._logged: defaultdict[str, list[float]] = defaultdict(list)
+        self.state = SimpleNamespace(global_step=0, max_steps=0)
+        given = {
+            "trainer_state": self.state,
+            "log_metric": lambda name, value: self._logged[str(name)].append(float(value)),
+            "log_extra": lambda column, values: None,  # For a table of TRL's, which is not kept here.
+        }
+        weights = options.reward_weights or [1.0] * len(entries)
+        self.functions: list[ScoreFunction] = [
+            _Reward(each.name, each.function, each.place, weight, options.reward_timeout, given)
+            for each, weight in zip(load_score_functions(entries, "rewards"), weights, strict=True)
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self.functions)
+
+    def check(self, questions: Sequence[Question]) -> None:
+        columns = score_columns(questions, [])
+        for function in self.functions:
+            function.check(columns)
+
+    def rate(
+        self, questions: Sequence[Question], answers: list[Rollout], hosts: Hosts
+    ) -> tuple[list[Rollout], dict[str, float]]:
+        """Return the answers with their rewards, and what the functions logged. The leader calls them."""
+
+        def call() -> tuple[dict[str, list[float | None]], dict[str, float]]:
+            self._logged.clear()
+            columns = score_columns(questions, answers)
+            scores = {function.name: function(columns) for function in self.functions}
+            return scores, {name: fmean(values) for name, values in self._logged.items()}
+
+        scores, logged = hosts.from_leader(call)
+        return [
+            answer._replace(scores={name: each[at] for name, each in scores.items()}, reward=total)
+            for at, (answer, total) in enumerate(
+                zip(answers, total_rewards(self.functions, scores), strict=True)
+            )
+        ], logged
