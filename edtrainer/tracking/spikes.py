@@ -46,7 +46,8 @@ def find_spikes(history: History) -> list[Spike]:
         least = np.maximum(_SHARE_OF_LEVEL * np.abs(levels), _SHARE_OF_FIRST * abs(levels[_LEVEL_STEPS]))
         candidates = np.flatnonzero((rises > least) & (np.arange(len(rises)) >= _LEAST_STEPS))
         candidates = candidates[np.argsort(-rises[candidates], kind="stable")[:_MOST_CANDIDATES]]
-        found = np.array(sorted(at for at in candidates if rises[at] > _DEVIATIONS * _noise(losses, at)), int)
+        noises = np.array([_noise(losses, at) for at in candidates.tolist()])
+        found = np.sort(candidates[rises[candidates] > _DEVIATIONS * noises])
     spans = np.split(found, np.flatnonzero(np.diff(found) > 1) + 1) if len(found) else []
     spikes = []
     for span in sorted(spans, key=lambda span: -rises[span].max())[:_MOST_SPIKES]:

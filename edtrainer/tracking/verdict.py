@@ -150,7 +150,9 @@ def _result(name: str, records: list[Record]) -> Result:
     ):
         values[0] = 0.5  # A policy ties with its reference on every pair, so chance is what it has to beat.
     known = [(value, step) for value, step in zip(values, steps, strict=True) if value is not None]
-    best = min(known, key=lambda pair: -sign * pair[0]) if known and _rank(name) < 4 else (None, None)
+    best, best_step = min(
+        known if _rank(name) < 4 else [], key=lambda pair: -sign * pair[0], default=(None, None)
+    )
     change, margin, before, after = "", None, values[0], values[-1]
     if len(values) > 1 and before is not None and after is not None and _rank(name) < 4:
         errors = [_finite(by_step[step], f"{name}_stderr") for step in (steps[0], steps[-1])]
@@ -160,7 +162,9 @@ def _result(name: str, records: list[Record]) -> Result:
         gain = sign * (after - before)
         change = "better" if gain > least else "worse" if gain < -least else "no clear change"
     examples = _finite(newest, f"{name}_examples")
-    return Result(name, steps, values, *best, change, None if examples is None else int(examples), margin)
+    return Result(
+        name, steps, values, best, best_step, change, None if examples is None else int(examples), margin
+    )
 
 
 def _finite(record: Record, name: str) -> float | None:
