@@ -1,4 +1,4 @@
-"""Time the train step's compilation at several depths, as ratios to the shallowest.
+"""Take the CPU time of the train step's compilation at several depths, as ratios to the shallowest.
 
 python benchmarks/compile_depth.py [MODEL ...]
 """
@@ -30,9 +30,9 @@ def compile_seconds(model: str, layers: int) -> float:
     else:
         settings = json.loads((EXAMPLES / model / "config.json").read_text())
     config = read_architecture(settings | {"num_hidden_layers": layers}, "config.json").config
-    start = time.perf_counter()
+    start = time.process_time()
     train_program(Decoder(config, build_mesh({}, jax.devices()[:1])), UpdateRule(), 1, 512, 1).compile()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 if __name__ == "__main__":

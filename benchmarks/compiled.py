@@ -80,7 +80,6 @@ CASES = [
     recipe("gpt-oss-20b", "gpt-oss-20b", "v5p-32"),
     recipe("deepseek-v3", "deepseek-v3", "v5p-1024"),
     case("gpt-oss-20b", "h100-8", 8, 4096, {"fsdp": 4, "ep": 2}, 1, "none"),
-    case("gpt-oss-20b", "a100-16", 64, 4096, {"fsdp": 16}, 4, "none"),
     case("deepseek-v3", "h100-512", 512, 4096, {"fsdp": 16, "ep": 32}, 1, "full"),
     case("deepseek-v3", "b200-512", 512, 4096, {"fsdp": 128, "ep": 4}, 1, "selective"),
     recipe("qwen3.5-9b", "qwen3.5-9b", "v6e-32"),

@@ -23,10 +23,11 @@ def convolve(
         # As one pad, a shift of a sharded sequence sends only its edge to the next device.
         return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (by, -by, 0)] + [(0, 0, 0)] * (x.ndim - 2))
 
-    taps = taps.astype(jnp.float32)
-    total = x * taps[-1]
+    # Broadcast implicitly over a single row, their gradient is a sum that takes a CPU seven times as long.
+    spread = [lax.broadcast(tap, x.shape[:2]) for tap in taps.astype(jnp.float32)]
+    total = x * spread[-1]
     for by in range(1, len(taps)):
-        total += jnp.where(offsets >= by, earlier(by), 0) * taps[-1 - by]
+        total += jnp.where(offsets >= by, earlier(by), 0) * spread[-1 - by]
     return total
 
 

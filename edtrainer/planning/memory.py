@@ -162,14 +162,16 @@ def _working_set(work: Workload, sizes: Mapping[str, int], chip: Chip, tokens: i
     values += 2 * tokens * sum(kind.mixer.rebuilt(config).values()) // sizes["tp"]
     values += 2 * _layer_weights(work, sizes, kind)
     if isinstance(experts, Experts):
-        # The gathered tokens, a copy for each of their choices, and a round's inputs and outputs.
-        values += tokens * config.width * (ep * (2 + experts.active) + 2 * experts.active * min(ROOM, ep))
+        # A round's inputs and outputs.
+        values += 2 * tokens * config.width * experts.active * min(ROOM, ep)
         if ep > ROOM:
             # Later rounds have matmuls and weight gradients of their own.
             held = 3 * config.width * experts.count // ep
             values += 2 * experts.width * (held + 2 * ROOM * tokens * experts.active) // sizes["tp"]
         # tokamax's kernels need transposed copies of the weights and of the activations.
         values *= 2 if expected_experts(work, sizes, chip) == "tokamax" else 1
+        # The gathered tokens, and a copy for each of their choices. They go to no kernel.
+        values += tokens * config.width * ep * (2 + experts.active)
     return work.value_bytes * values
 
 
