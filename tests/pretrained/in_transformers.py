@@ -14,7 +14,8 @@ TURNS = [{"role": "user", "content": "дом"}]
 
 def logits(folder, ids):
     settings = json.loads((folder / "config.json").read_text())
-    if settings["model_type"] not in CONFIG_MAPPING_NAMES:
+    types = settings["model_type"], settings.get("text_config", settings)["model_type"]
+    if not all(each in CONFIG_MAPPING_NAMES for each in types):
         return None
     is_multimodal = "text_config" in settings
     kind = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM

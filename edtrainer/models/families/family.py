@@ -29,6 +29,8 @@ class Family:
     carried: tuple[str, ...] = ()
     # The matrices on which PEFT refuses an adapter, since fused kernels read them directly.
     unadapted: tuple[str, ...] = ()
+    # A regular expression and its replacement, which give carried tensors their published names.
+    carried_renaming: tuple[str, str] = ("^", "")
 
 
 def read_sizes(

@@ -74,3 +74,6 @@ GEMMA3 = wrapping(
     ("vision_tower", "multi_modal_projector"),
     llava_names=True,
 )
+# transformers 5 saves the tower without `vision_model`, and transformers 4 would then start it at random.
+_SHORT_TOWER = r"^(model\.)?vision_tower\.(?!vision_model\.)"
+GEMMA3 = replace(GEMMA3, carried_renaming=(_SHORT_TOWER, "vision_tower.vision_model."))

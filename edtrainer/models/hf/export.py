@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -57,7 +58,9 @@ def write_model(
         return tensor
 
     own = {name: Unread(naming.shape(name), partial(as_stored, name)) for name in naming.sources}
-    index = _write_tensors(folder, "model", own, carried or {}, file_bytes, hosts or Hosts())
+    rename = partial(re.sub, *architecture.family.carried_renaming)
+    carried = {rename(name): tensor for name, tensor in (carried or {}).items()}
+    index = _write_tensors(folder, "model", own, carried, file_bytes, hosts or Hosts())
     if hosts and not hosts.is_leader:
         return
 
@@ -73,6 +76,8 @@ def write_model(
         settings[TEXT_CONFIG] |= dict.fromkeys(stated, settings["dtype"])
         # Where it is left out, transformers takes its class's default, whatever the language model says.
         settings["tie_word_embeddings"] = architecture.config.tied_head
+        # transformers 4 goes by this one, which transformers 5 saves with any value.
+        settings[TEXT_CONFIG]["tie_word_embeddings"] = architecture.config.tied_head
     if SINGLE_FILE not in index["weight_map"].values():
         rest[INDEX_FILE] = json_bytes(index)
     write_files(folder, rest | {"config.json": json_bytes(settings)})
