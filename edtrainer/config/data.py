@@ -140,8 +140,8 @@ class DataOptions(Options):
     objective: CodeOrName = option(
         "auto",
         "`lm` trains on every token, `sft` on the assistant's, `dpo`, `orpo` and `reward` on preference "
-        "pairs, `kto` on rows with a `label`, `distill` toward a teacher, `grpo` toward `rewards`, and "
-        "`file.py:name` with your own loss. `auto` goes by the rows' shape.",
+        "pairs, `kto` on rows with a `label`, `distill` and `distill_on_policy` toward a teacher, "
+        "`grpo` toward `rewards`, and `file.py:name` with your own loss. `auto` goes by the rows' shape.",
         min_length=1,
     )
     seq_len: int | None = option(

@@ -10,7 +10,9 @@ from edtrainer.config.named_files import PathOrName
 
 class DistillOptions(Options):
     loss: Literal["forward_kl", "reverse_kl", "jsd"] | None = option(
-        None, "KL(teacher, student), KL(student, teacher), or Jensen-Shannon. Default: forward_kl."
+        None,
+        "KL(teacher, student), KL(student, teacher), or Jensen-Shannon. "
+        "Default: forward_kl; on policy, reverse_kl.",
     )
     beta: float | None = option(
         None, "For jsd, the teacher's share of the mixture. Default: 0.5.", gt=0, lt=1
@@ -29,7 +31,7 @@ class DistillOptions(Options):
 class TeacherOptions(Options):
     teacher: PathOrName | None = option(
         None,
-        "For `distill`, the model to learn from: a Hub id, a model or adapter folder, or a run folder.",
+        "For distillation, the model to learn from: a Hub id, a model or adapter folder, or a run folder.",
         min_length=1,
         may_change=True,
     )

@@ -41,10 +41,17 @@ class RLOptions(Options):
     )
 
 
+def names_model(entry: Any) -> bool:
+    """Whether one of `rewards` is a reward model's folder or Hub id."""
+    is_path = isinstance(entry, str) and "/" in entry and ":" not in entry.replace("://", "")
+    return is_path and not entry.endswith(".py")
+
+
 class RewardOptions(Options):
     rewards: Scores = option(
         None,
-        "Reward functions, as `file.py:function`, or built-in scores. With them, `auto` is `grpo`.",
+        "Reward functions as `file.py:function`, built-in scores, or reward models' folders or Hub ids. "
+        "With them, `auto` is `grpo`.",
     )
     reward_weights: Annotated[list[float] | None, BeforeValidator(as_list)] = option(
         None, "One for each of `rewards`, which are added up. Default: 1."

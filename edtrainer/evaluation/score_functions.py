@@ -124,6 +124,8 @@ def _load(entry: Any, option: str) -> ScoreFunction:
             raise UserError(
                 f"{option}: {entry!r:.80} is not known. Give {', '.join(BUILT_IN)}, "
                 "or your own as file.py:function."
+                + " A reward model's folder needs a slash, as in ./judge."
+                * (option == "rewards")
             )
         return ScoreFunction(name, BUILT_IN[name], place)
     function = load_reference(entry, place)

@@ -15,6 +15,7 @@ from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.engine.reporter import Record
 from edtrainer.evaluation.intervals import standard_error
 from edtrainer.evaluation.questions import Question
+from edtrainer.evaluation.reward_model import model_scores
 from edtrainer.evaluation.score_functions import ScoreFunction, total_rewards
 from edtrainer.evaluation.subject import Subject
 from edtrainer.inference.answer import Answer
@@ -96,14 +97,18 @@ class Scoring:
             own = [answers[at] for at in members]
             for at in (at for at in members if answers[at].finish == "not_finite"):
                 raise subject.not_finite(self._asked[at].prompt.place)
-            scores = subject.hosts.from_leader(partial(self._call, self._columns(members, own)))
+            columns = self._columns(members, own)
+            known = model_scores(self._functions, subject, columns)
+            scores = subject.hosts.from_leader(partial(self._call, columns, known))
             for index, (at, answer) in enumerate(zip(members, own, strict=True)):
                 prompt, values = self._asked[at].prompt, {name: each[index] for name, each in scores.items()}
                 scored.append(Scored(source, prompt.place, prompt.text, answer.text, answer.finish, values))
         return scored
 
-    def _call(self, columns: dict[str, list[Any]]) -> dict[str, list[float | None]]:
-        scores = {function.name: function(columns) for function in self._functions}
+    def _call(
+        self, columns: dict[str, list[Any]], known: dict[str, list[float | None]]
+    ) -> dict[str, list[float | None]]:
+        scores = {each.name: known.get(each.name) or each(columns) for each in self._functions}
         rewards = [function for function in self._functions if function.weight is not None]
         return ({"total_reward": total_rewards(rewards, scores)} if rewards[1:] else {}) | scores
 

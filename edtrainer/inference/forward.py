@@ -77,6 +77,25 @@ def token_scores(
     return [scores[member] for member in range(len(prompts))]
 
 
+def sequence_scores(
+    decoder: Decoder, params: Params, inputs: Sequence[list[int]], batch_size: int, tick: Tick
+) -> Float[np.ndarray, " inputs"]:
+    """Return a reward model's score of each input."""
+    scores = np.empty(len(inputs))
+    for members, hidden in _batches(decoder, params, inputs, batch_size, tick):
+        tokens, segments = _padded([inputs[member] for member in members], hidden.shape[:2])
+        scores[members] = np.asarray(_scores(decoder, params, hidden, tokens, segments))[: len(members)]
+    return scores
+
+
+def _padded(inputs: Sequence[Sequence[int] | np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """Return the tokens and the segments of a batch with one input in each row."""
+    batch = tokens, segments = np.zeros((2, *shape), np.int32)
+    for row, each in enumerate(inputs):
+        tokens[row, : len(each)], segments[row, : len(each)] = each, 1
+    return batch
+
+
 def _batches(
     decoder: Decoder,
     params: Params,
@@ -93,10 +112,8 @@ def _batches(
     for start in range(0, len(order), batch_size):
         members = order[start : start + batch_size]
         seq_len = seq_bucket(len(inputs[members[0]]))
-        tokens, segments = np.zeros((2, batch_size, seq_len + -seq_len % sizes["sp"]), np.int32)
-        for row, member in enumerate(members):
-            tokens[row, : len(inputs[member])], segments[row, : len(inputs[member])] = inputs[member], 1
-        yield members, _hidden(decoder, params, tokens, segments)
+        shape = batch_size, seq_len + -seq_len % sizes["sp"]
+        yield members, _hidden(decoder, params, *_padded([inputs[member] for member in members], shape))
         tick()
 
 
@@ -111,6 +128,12 @@ def _hidden(
         return constrain(
             decoder.hidden(params, tokens, segments, positions), decoder.mesh, "batch", None, None
         )
+
+
+@partial(jax.jit, static_argnames="decoder")
+def _scores(decoder: Decoder, params: Params, hidden: Hidden, tokens: Array, segments: Array) -> Array:
+    scores = decoder.scores(params, hidden, tokens, segments) * segments
+    return constrain(scores.sum(1), decoder.mesh, None)
 
 
 @partial(jax.jit, static_argnames="decoder")

@@ -17,8 +17,9 @@ def train(config: ConfigFile = None, **options: Any) -> TrainResult:
     """
     started_at = time.time()
     settings = load_options(TrainOptions, config, options)
-    # A run with rewards samples its own batches.
-    with Loader(settings.loader.model_copy(update={"workers": 0} if settings.rewards else {})) as loader:
+    # These sample their own batches.
+    is_online = settings.rewards or settings.objective == "distill_on_policy"
+    with Loader(settings.loader.model_copy(update={"workers": 0} if is_online else {})) as loader:
         from edtrainer.pretrained.random_start import check_random_start
         from edtrainer.training.training import run_training
 

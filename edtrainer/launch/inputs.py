@@ -9,6 +9,7 @@ from typing import Any
 from edtrainer.config.base import Options
 from edtrainer.config.load import flatten, nest
 from edtrainer.config.named_files import Named, file_options
+from edtrainer.config.rl import names_model
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import warn
 
@@ -50,6 +51,8 @@ class Inputs:
         return self._add_if_local(run, option) + path.removeprefix(run)
 
     def _add_code(self, reference: str, option: str) -> str:
+        if names_model(reference):  # It must still have a slash.
+            return moved if "/" in (moved := self._add_path(reference, option)) else f"./{moved}"
         source, _, name = reference.rpartition(":")
         if source.endswith(".py"):
             return f"{self._add_if_local(source, option)}:{name}"

@@ -3,6 +3,7 @@
 from edtrainer.engine.terms import Outcome, WeightedSum
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.policy import Batch, Policy
+from edtrainer.objectives.rollouts import SAMPLING
 
 
 class Distillation(Objective):
@@ -16,3 +17,11 @@ class Distillation(Objective):
         totals = model.summed_divergence(weights, beta, settings["temperature"])
         divergence, agreement = (WeightedSum(total, weights.sum()) for total in totals)
         return Outcome({"divergence": divergence}, metrics={"agreement": agreement})
+
+
+class OnPolicyDistillation(Distillation):
+    """The same on answers that the student samples, so that it is corrected where it goes itself."""
+
+    learning_rate = 1e-6
+    distill = Distillation.distill | {"loss": "reverse_kl"}
+    rl = SAMPLING

@@ -23,6 +23,7 @@ OBJECTIVES = {
     "orpo": "orpo:ORPO",
     "kto": "kto:KTO",
     "distill": "distill:Distillation",
+    "distill_on_policy": "distill:OnPolicyDistillation",
     "grpo": "grpo:GRPO",
     "reward": "reward:Reward",
 }

@@ -33,7 +33,7 @@ from edtrainer.planning.chips import parse_topology
 from edtrainer.planning.detect import detect_machine
 from edtrainer.planning.generation import Generation
 from edtrainer.planning.kernels import choose_kernels
-from edtrainer.planning.memory import cudnn_scratch, fitted_generation
+from edtrainer.planning.memory import cudnn_scratch, estimate_memory, fitted_generation
 from edtrainer.planning.workload import Layout, Workload
 from edtrainer.sharding.mesh import build_mesh, platform_of
 from edtrainer.sharding.rules import replicated
@@ -64,12 +64,12 @@ def compile_apart(
     request = {
         "topology": topology,
         "work": {each.name: getattr(work, each.name) for each in fields(work)}
-        | {"config": model, "tuning": asdict(work.tuning), "objective": work.objective.name},
+        | {"config": model, "tuning": asdict(work.tuning), "objective": work.objective.name}
+        | {"reward_models": {name: _as_json(each) for name, each in work.reward_models.items()}},
         "layout": asdict(layout),
         "text": text and str(text),
         "values": option_values(work.objective),
-        "teacher": (teacher := work.objective.teacher)
-        and [dict(teacher.architecture.settings), asdict(teacher.tuning)],
+        "teacher": work.objective.teacher and _as_json(work.objective.teacher),
     }
     if not topology and jax.default_backend() != "cpu":
         # This process already holds the accelerators, so no other could use them.
@@ -93,6 +93,14 @@ def compile_apart(
     )
 
 
+def _as_json(model: Teacher) -> list[dict[str, Any]]:
+    return [dict(model.architecture.settings), asdict(model.tuning)]
+
+
+def _from_json(settings: dict[str, Any], tuning: dict[str, Any]) -> Teacher:
+    return Teacher(read_architecture(settings, "config.json"), Tuning.from_json(tuning))
+
+
 def _compile(
     topology: str | None,
     work: dict[str, Any],
@@ -105,8 +113,8 @@ def _compile(
     config = read_architecture(work["config"], "config.json").config
     groups = (OPTION_GROUPS[group](**given) for group, given in nest(values).items())
     objective = find_objective(work["objective"], *groups)
-    if teacher:
-        objective.teacher = Teacher(read_architecture(teacher[0], "teacher"), Tuning.from_json(teacher[1]))
+    objective.teacher = _from_json(*teacher) if teacher else None
+    work["reward_models"] = {name: _from_json(*each) for name, each in work["reward_models"].items()}
     job = replace(
         Workload(**work), config=config, tuning=Tuning.from_json(work["tuning"]), objective=objective
     )
@@ -136,8 +144,11 @@ def _compile(
     unbuilt = topology and kernels.attention_name == "cudnn" and not stand_ins.builds_cudnn_kernels()
     memory: Any = compiled.memory_analysis()
     assumed = cudnn_scratch(job, chosen) if unbuilt else 0
-    peak = peak_bytes(memory, chip.platform) + assumed
-    state = memory.argument_size_in_bytes
+    # Reward models are no arguments of the step, but stay on the devices.
+    others = (other for other in job.others.values() if other is not job.teacher)
+    beside = sum(estimate_memory(other, chosen, chip).weights for other in others)
+    peak = peak_bytes(memory, chip.platform) + assumed + beside
+    state = memory.argument_size_in_bytes + beside
     peak = max(peak, generating := generating and state + generating)
     return CompiledStep(peak <= chip.memory, peak, state, refusals, assumed, generation_bytes=generating)
 

@@ -68,7 +68,7 @@ def attention_cases(work: Workload) -> list[AttentionCase]:
         settings = kind.window, config.attention_softcap, kind.sinks, kind.value_head_size(config)
         return AttentionCase(work.seq_len, config.heads // kv_heads, head_size, work.dtype, *settings)
 
-    theirs = attention_cases(work.teacher) if work.teacher else []
+    theirs = [each for other in work.others.values() for each in attention_cases(other)]
     return list(dict.fromkeys([*map(case, dict.fromkeys(config.attention)), *theirs]))
 
 

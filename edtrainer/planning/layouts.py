@@ -93,11 +93,10 @@ def mesh_problem(work: Workload, mesh: Mapping[str, int], slices: int) -> str | 
         )
     if mesh["dp"] % slices:
         return f"mesh.dp={mesh['dp']} must be a multiple of the {slices} slices: only dp may span them."
-    # To a dense teacher, `ep` is as `fsdp`.
-    if (teacher := work.teacher) and (
-        problem := mesh_problem(teacher, mesh if teacher.experts else {**mesh, "ep": 1}, slices)
-    ):
-        return f"teacher: {problem}"
+    for name, other in work.others.items():
+        # To a dense one, `ep` is as `fsdp`.
+        if problem := mesh_problem(other, mesh if other.experts else {**mesh, "ep": 1}, slices):
+            return f"{name}: {problem}"
     return None
 
 

@@ -77,12 +77,13 @@ def _estimate(work: Workload, layout: Layout, chip: Chip) -> tuple[Memory, int]:
     forward = 4 * head + logits
     if teacher := work.teacher:
         # Its layers run first, and leave their last hidden states. Its head and logits are live in the loss.
-        theirs = estimate_memory(teacher, layout, chip)
         its_loss = 2 * logits + value * (
             _used(teacher.weights["embedding"], sizes) + 2 * tokens * teacher.config.width
         )
+        loss, forward = loss + its_loss, forward + its_loss
+    for theirs in (estimate_memory(other, layout, chip) for other in work.others.values()):
         frozen += theirs.weights
-        loss, forward = (max(own + its_loss, theirs.activations) for own in (loss, forward))
+        loss, forward = max(loss, theirs.activations), max(forward, theirs.activations)
     if work.objective.needs_start:
         frozen += trained
     if work.optimizer is None:

@@ -31,6 +31,7 @@ from edtrainer.planning.kernels import check_kernels, choose_kernels
 from edtrainer.planning.layouts import Candidate, Constraints, default_mesh, rank_layouts
 from edtrainer.planning.memory import fitted_generation
 from edtrainer.planning.workload import Workload
+from edtrainer.pretrained.reward_model import reward_models
 from edtrainer.runs.batches import HostBatches
 from edtrainer.sharding import mesh as meshes
 from edtrainer.sharding.rules import shard_count
@@ -95,9 +96,9 @@ class Placement:
             f"model: {self.work.parameters:,} parameters{tuned}, {self.work.dtype}{matmuls}, "
             f"{self.attention} attention{experts}{remat}",
             *(
-                f"teacher: {each.parameters:,} parameters, frozen in "
+                f"{name}: {each.parameters:,} parameters, frozen in "
                 f"{f'{each.tuning.bits} bits' if each.tuning.bits else each.tuning.frozen_dtype}"
-                for each in self.work.models[1:]
+                for name, each in self.work.others.items()
             ),
             f"mesh: {meshes.describe(layout.mesh)} on {self.machine.chips} x {chip.name}, using an estimated "
             f"{self.choice.memory.peak / GIB:,.1f} of {chip.memory / GIB:,.1f} GiB each",
@@ -175,6 +176,7 @@ def workload(
         config, seq_len, batch_size, dtype, optimizer, options.attention, tuning or Tuning(), objective
     )
     work = replace(work, matmul_dtype=getattr(options, "matmul_dtype", None), longest_prompt=longest_prompt)
+    work = replace(work, reward_models=reward_models(getattr(options, "rewards", None) or ()))
     check_kernels(work, machine.chip)
     return work.on_cpu() if on_cpu else work
 

@@ -12,6 +12,7 @@ from edtrainer.models.tuning.tuning import Tuning, stands_for
 from edtrainer.models.weights import Weight, describe_weights
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.registry import find_objective
+from edtrainer.objectives.teacher import Teacher
 from edtrainer.planning.generation import Generation
 from edtrainer.sharding.mesh import batch_shards, describe
 
@@ -31,6 +32,7 @@ class Workload:
     matmul_dtype: str | None = None
     # For an objective that trains on its own answers.
     longest_prompt: int = 0
+    reward_models: Mapping[str, Teacher] = field(default_factory=dict, hash=False)
 
     def on_cpu(self) -> "Workload":
         """A CPU gains from bfloat16 only in matmuls, and is slower with it everywhere else."""
@@ -45,10 +47,17 @@ class Workload:
     @cached_property
     def teacher(self) -> "Workload | None":
         """The forward pass of the objective's teacher, over the same batch."""
-        if not (teacher := self.objective.teacher):
-            return None
-        own: dict[str, Any] = {"config": teacher.architecture.config, "tuning": teacher.tuning}
-        return replace(self, **own, optimizer=None, objective=find_objective("lm"))
+        return self._beside(teacher) if (teacher := self.objective.teacher) else None
+
+    @cached_property
+    def others(self) -> "dict[str, Workload]":
+        """The frozen models that share the mesh and the kernels, by what messages call them."""
+        rewarding = {f"reward model {name}": self._beside(each) for name, each in self.reward_models.items()}
+        return ({"teacher": self.teacher} if self.teacher else {}) | rewarding
+
+    def _beside(self, model: Teacher) -> "Workload":
+        own: dict[str, Any] = {"config": model.architecture.config, "tuning": model.tuning}
+        return replace(self, **own, optimizer=None, objective=find_objective("lm"), reward_models={})
 
     @property
     def generation(self) -> Generation | None:
@@ -62,8 +71,7 @@ class Workload:
 
     @property
     def models(self) -> "list[Workload]":
-        """All that run in the step. They share its mesh and its kernels."""
-        return [self, *filter(None, [self.teacher])]
+        return [self, *self.others.values()]
 
     @cached_property
     def weights(self) -> dict[str, Weight]:

@@ -37,7 +37,7 @@ class TeacherSource:
             raise UserError(
                 f"teacher has no effect with the objective {objective}. Pass --objective distill."
             )
-        with _named():
+        with named("teacher"):
             source = ModelSource.open(options.teacher)
             source.row_length(seq_len)
             tuning = Tuning(source.frozen_dtype(), BITS[options.teacher_quantize])
@@ -45,7 +45,7 @@ class TeacherSource:
 
     def check_vocabulary(self, tokenizer: Tokenizer, options: DataOptions) -> None:
         """Rows of an embedding that no token has may differ, as they do between Qwen's sizes."""
-        with _named():
+        with named("teacher"):
             try:
                 theirs = self.source.tokenizer(DataOptions.model_construct(cache_dir=options.cache_dir))
             except UserError:
@@ -82,13 +82,14 @@ class TeacherSource:
 
     @cached_property
     def _weights(self) -> WeightSource:
-        with _named():
+        with named("teacher"):
             return self.source.weights()
 
 
 @contextmanager
-def _named() -> Iterator[None]:
+def named(option: str) -> Iterator[None]:
+    """Make an error about `model` name the option that gave this one."""
     try:
         yield
     except UserError as error:
-        raise UserError(f"teacher: {str(error).removeprefix('model: ')}") from None
+        raise UserError(f"{option}: {str(error).removeprefix('model: ')}") from None

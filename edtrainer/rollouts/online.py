@@ -5,7 +5,7 @@ from typing import Self
 
 from edtrainer.config.generate import DecodingOptions
 from edtrainer.config.planning import PlanOptions
-from edtrainer.config.rl import MAX_ANSWERS, RewardOptions
+from edtrainer.config.rl import MAX_ANSWERS, RewardOptions, names_model
 from edtrainer.config.training import TrainOptions
 from edtrainer.data import order
 from edtrainer.data.prepare import evaluation_corpora, source_quotas
@@ -14,6 +14,7 @@ from edtrainer.data.sources import Corpus, resolve
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.evaluation.measures import HeldOutPrompts
 from edtrainer.evaluation.questions import Question
+from edtrainer.evaluation.reward_model import RewardModel
 from edtrainer.evaluation.sources import source_names
 from edtrainer.inference.decoding import choose_decoding
 from edtrainer.io import checksums
@@ -34,9 +35,9 @@ def online_objective(options: TrainOptions | PlanOptions) -> Objective | None:
     objective = (
         None if options.objective == "auto" else find_objective(options.objective, *option_groups(options))
     )
+    if options.rewards and not (objective and objective.is_online and objective.needs_rewards):
+        raise UserError(f"rewards has no effect with the objective {options.objective}. Leave one out.")
     if not (objective and objective.is_online):
-        if options.rewards:
-            raise UserError(f"rewards has no effect with the objective {options.objective}. Leave one out.")
         return None
     objective.check_options()
     if options.batch_size:
@@ -119,7 +120,8 @@ class Online:
                 f"The objective {objective.name} needs a reward. Pass --rewards file.py:function."
             )
         online = cls(options, objective, source, tokenizer, date, evaluation_corpora(options))
-        online.rewards = Rewards(options)
+        models = filter(names_model, options.rewards or ())
+        online.rewards = Rewards(options, {entry: RewardModel(entry, options, date) for entry in models})
         online.rewards.check([question for each in online.sources for question in each.questions])
         if online._held_out and not (options.rewards or options.scores):
             raise UserError("There are held-out prompts, but nothing to measure on them. Pass --scores.")

@@ -11,6 +11,7 @@ from typing import Any
 from edtrainer.config.evaluation import IN_MEMORY
 from edtrainer.config.rl import RewardOptions
 from edtrainer.evaluation.questions import Question
+from edtrainer.evaluation.reward_model import ModelScore, RewardModel
 from edtrainer.evaluation.score_functions import ScoreFunction, load_score_functions, total_rewards
 from edtrainer.evaluation.scoring import score_columns
 from edtrainer.io import time_limit as limits
@@ -45,7 +46,8 @@ class _Reward(ScoreFunction):
 class Rewards:
     """Loads the functions when it is made. False if there are none."""
 
-    def __init__(self, options: RewardOptions) -> None:
+    def __init__(self, options: RewardOptions, models: Mapping[str, RewardModel] = {}) -> None:
+        """`models` are those of `rewards` that are reward models, opened."""
         if IN_MEMORY in (entries := options.rewards or []):
             raise UserError("rewards: the run was given a function from Python. Give it again.")
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
@@ -56,8 +58,12 @@ class Rewards:
             "log_extra": lambda column, values: None,  # For a table of TRL's, which is not kept here.
         }
         weights = options.reward_weights or [1.0] * len(entries)
+        self.models = models
+        entries = [models.get(entry, entry) if isinstance(entry, str) else entry for entry in entries]
         self.functions: list[ScoreFunction] = [
-            _Reward(each.name, each.function, each.place, weight, options.reward_timeout, given)
+            ModelScore(each.name, each.function, each.place, weight)
+            if isinstance(each.function, RewardModel)
+            else _Reward(each.name, each.function, each.place, weight, options.reward_timeout, given)
             for each, weight in zip(load_score_functions(entries, "rewards"), weights, strict=True)
         ]
 
@@ -70,14 +76,21 @@ class Rewards:
             function.check(columns)
 
     def rate(
-        self, questions: Sequence[Question], answers: list[Rollout], hosts: Hosts
+        self,
+        questions: Sequence[Question],
+        answers: list[Rollout],
+        hosts: Hosts,
+        known: Mapping[str, list[float | None]] = {},
     ) -> tuple[list[Rollout], dict[str, float]]:
-        """Return the answers with their rewards, and what the functions logged. The leader calls them."""
+        """Return the answers with their rewards, and what the functions logged.
+
+        The leader calls those whose scores are not `known`.
+        """
 
         def call() -> tuple[dict[str, list[float | None]], dict[str, float]]:
             self._logged.clear()
             columns = score_columns(questions, answers)
-            scores = {function.name: function(columns) for function in self.functions}
+            scores = {each.name: known.get(each.name) or each(columns) for each in self.functions}
             return scores, {name: fmean(values) for name, values in self._logged.items()}
 
         scores, logged = hosts.from_leader(call)

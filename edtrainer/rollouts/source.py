@@ -13,6 +13,8 @@ from edtrainer.engine.feed import Cursor
 from edtrainer.engine.reporter import Record
 from edtrainer.engine.state import TrainState
 from edtrainer.evaluation.questions import Question
+from edtrainer.evaluation.reward_model import model_scores
+from edtrainer.evaluation.scoring import score_columns
 from edtrainer.evaluation.subject import Subject
 from edtrainer.inference.sampler import Sampler, random_keys
 from edtrainer.inference.sampling import NOT_FINITE, Sampling
@@ -47,6 +49,10 @@ class RolloutSource:
     _figures: dict[int, Record] = field(default_factory=dict)
     _watch: SignalWatch = field(default_factory=SignalWatch)
     _checked: tuple[Groups, Record] | None = None
+
+    def __post_init__(self) -> None:
+        for model in self.online.rewards.models.values():
+            model.load(self.placement.decoder.mesh)
 
     def check(self, state: TrainState) -> None:
         """Sample the first step's answers now, show some, and warn of what will keep it from learning."""
@@ -116,8 +122,9 @@ class RolloutSource:
         each = [question for question in asked for _ in range(size)]
         answers = self._answers(subject, each, self.options.seed << 64 | draw[0] << 16 | draw[1])
         answered = time.perf_counter()
-        if self.online.rewards:
-            answers, logged = self.online.rewards.rate(each, answers, self.hosts)
+        if rewards := self.online.rewards:
+            known = model_scores(rewards.functions, subject, score_columns(each, answers))
+            answers, logged = rewards.rate(each, answers, self.hosts, known)
         tokens = sum(len(answer.tokens) for answer in answers)
         spent.update(
             completion_tokens=tokens, generate_s=answered - started, reward_s=time.perf_counter() - answered

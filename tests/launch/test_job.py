@@ -95,6 +95,13 @@ def test_sinks_callbacks_scores_and_tasks_are_sent_and_names_stay(tmp_path, monk
     assert sent == {CONFIG, "own/sink.py", "watch.py", "score.py", "tasks/mine.yaml"}
 
 
+def test_a_reward_model_is_sent_and_keeps_its_slash(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("judge/config.json", "{}")
+    options = options_on_a_worker(tmp_path, monkeypatch, data="a/b", rewards=["./judge", "some/hub-id"])
+    assert options.rewards == ["./judge", "some/hub-id"] and Path("judge/config.json").exists()
+
+
 def test_a_prompt_file_is_sent_and_a_checkpoint_brings_its_run(tmp_path, monkeypatch):
     for path in ("prompts.txt", "run/run.json", "run/checkpoints/7/weights"):
         write(tmp_path / path, path)

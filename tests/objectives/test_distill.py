@@ -130,7 +130,7 @@ def test_a_run_learns_resumes_and_is_evaluated_alike(run, tmp_path):
     ("options", "beta", "layout"),
     [
         ({}, 0, stepping.REPLICATED),
-        ({"loss": "reverse_kl", "temperature": 2}, 1, stepping.WHOLE),
+        ({"temperature": 2}, 1, stepping.WHOLE),
         ({"loss": "jsd", "beta": 0.3}, 0.3, stepping.SPLIT),
     ],
 )
@@ -138,7 +138,8 @@ def test_loss_and_gradients_agree_with_trl(run, tmp_path, options, beta, layout)
     from transformers import AutoModelForCausalLM
     from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
-    batch, objective = packed_batch(0), find_objective("distill", DistillOptions(**options))
+    name = "distill_on_policy" if beta == 1 else "distill"
+    batch, objective = packed_batch(0), find_objective(name, DistillOptions(**options))
     source = TeacherSource.open(TeacherOptions(teacher=str(run["teacher"])), "distill", 32)
     objective.teacher = source.model
     ours, gradients = stepping.take_step(

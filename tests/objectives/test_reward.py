@@ -121,14 +121,17 @@ def test_transformers_has_each_class_that_an_export_names():
 
 
 @pytest.mark.reference
-def test_a_lora_run_learns_and_its_exports_give_the_same_scores_elsewhere(tmp_path):
+def test_a_lora_run_resumes_learns_and_its_exports_give_the_same_scores_elsewhere(tmp_path):
     from peft import AutoPeftModelForSequenceClassification
     from transformers import AutoModelForSequenceClassification
 
     data = write_rows(tmp_path / "pairs.jsonl", PAIRS)
     options = {"model": write_weights(tmp_path / "model"), "tokenizer": "bytes", "chat_template": "plain"}
     options |= {"objective": "reward", "data": data, "eval_data": data, "lora": {"rank": 2}, "seq_len": 32}
-    result = edtrainer.train(**options, optimizer={"lr": 0.02}, steps=8, out=tmp_path / "run")
+    for steps in (2, 8):
+        result = edtrainer.train(**options, optimizer={"lr": 0.02}, steps=steps, out=tmp_path / "run")
+    again = edtrainer.evaluate(model=result.out, data=data, seq_len=32)
+    assert again.loss == pytest.approx(result.eval_loss, rel=1e-3)
     assert records(result.out, "eval")[-1]["accuracy"] == 1 and result.eval_loss < 0.3
     pad = json.loads((result.model / "config.json").read_text())["pad_token_id"]
     batch = batch_of_pairs()

@@ -1,0 +1,82 @@
+"""A reward model that scores generated answers, on the mesh of the model that wrote them."""
+
+import datetime
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from edtrainer.config.data import DataOptions
+from edtrainer.data.records import BadRow
+from edtrainer.data.template import ChatTemplate
+from edtrainer.data.tokenizer import load_template
+from edtrainer.evaluation.score_functions import ScoreFunction
+from edtrainer.evaluation.subject import Subject
+from edtrainer.inference.forward import sequence_scores
+from edtrainer.io.errors import RunFailed, UserError
+from edtrainer.io.terminal import warn
+from edtrainer.objectives.teacher import as_teachers
+from edtrainer.pretrained.reward_model import open_reward_model, reward_name
+from edtrainer.pretrained.teacher import named
+from edtrainer.sharding.mesh import batch_shards
+
+# About so many tokens at a time go through each device.
+_TOKENS = 4096
+
+
+class RewardModel:
+    """It reads text, so its tokenizer need not be the policy's. Every host calls it."""
+
+    def __init__(self, entry: str, options: DataOptions, date: datetime.date) -> None:
+        source, self._model = open_reward_model(entry)
+        with named("rewards"):
+            tokenizer = source.tokenizer(DataOptions.model_construct(cache_dir=options.cache_dir))
+            self._weights = source.weights()
+        templates = load_template("plain", tokenizer.adds_bos, options.cache_path) | tokenizer.templates
+        self._template = ChatTemplate(templates["default"], tokenizer.special_tokens, date)
+        self._tokenizer, self.__name__ = tokenizer, reward_name(entry)
+        config, self._place, self._has_cut = source.architecture.config, f"rewards: {entry}", False
+        self._most = min(config.length_limit or config.max_length, config.max_length)
+
+    def load(self, mesh: Mesh) -> None:
+        self._params = as_teachers(self._weights.frozen(self._model.tuning, mesh))
+
+    def __call__(self, subject: Subject, columns: Mapping[str, Sequence[Any]]) -> list[float | None]:
+        with subject.hosts.together():
+            inputs = list(map(self._tokens, columns["prompts"], columns["completions"]))
+        decoder, params = self._model.beside(subject.decoder, self._params)
+        rows = max(_TOKENS >> (max(map(len, inputs)) - 1).bit_length(), 1) * batch_shards(decoder.mesh.shape)
+        scores = sequence_scores(decoder, params, inputs, rows, subject.tick)
+        if not np.isfinite(scores).all():
+            message = f"{self._place}: its scores are not finite. Its weights may be damaged."
+            raise subject.hosts.shared(RunFailed(message))
+        return scores.tolist()
+
+    def _tokens(self, prompt: str | list[Any], completion: str | list[Any]) -> list[int]:
+        """A text is a turn, as it is in the pairs that a reward model trains on."""
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        answer = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        try:
+            tokens = self._tokenizer.encode(self._template.render([*asked, *answer]))
+        except BadRow as problem:
+            raise UserError(f"{self._place}: for the prompt {prompt!r:.100}, {problem}.") from None
+        self._tokenizer.check_ids(tokens, self._place)
+        if len(tokens) > self._most and not self._has_cut:
+            self._has_cut = True
+            warn(f"{self._place} takes {self._most:,} tokens, so it sees only the end of longer exchanges.")
+        return tokens[-self._most :]
+
+
+class ModelScore(ScoreFunction):
+    """One whose function is a `RewardModel`."""
+
+    def check(self, columns: Collection[str]) -> None:
+        """It needs none of a row's columns."""
+
+
+def model_scores(
+    functions: Sequence[ScoreFunction], subject: Subject, columns: Mapping[str, Sequence[Any]]
+) -> dict[str, list[float | None]]:
+    """Call the reward models among `functions`. The others are left to the leader."""
+    return {each.name: each.function(subject, columns) for each in functions if isinstance(each, ModelScore)}
