@@ -85,6 +85,11 @@ CASES = [
     recipe("qwen3.5-9b", "qwen3.5-9b", "v6e-32"),
     recipe("qwen3.5-35b-a3b", "qwen3.5-35b-a3b", "v5p-64"),
     recipe("qwen3.5-9b", "qwen3.5-9b", "h100-8"),
+    # One card.
+    case("llama-3.2-1b", "rtx4090", 8, 2048, {}, 1, "selective", optimizer={"state_dtype": "int8"}),
+    case("llama-3.2-1b", "v5e-1", 1, 2048, {}, 1, "full", optimizer={"state_dtype": "int8"}),
+    case("llama-3.1-8b", "h100", 4, 4096, {}, 4, "full", optimizer={"offload": True}),
+    case("llama-3.1-8b", "rtx4090", 1, 32768, {}, 1, "tiled", lora=LORA, quantize="nf4"),
 ]
 
 
@@ -111,7 +116,12 @@ def laid_out(model: str, topology: str, options: TrainOptions) -> tuple[dict, Wo
     work = workload(
         options, source.architecture.config, options.seq_len, machine, options.optimizer.name, tuning
     )
-    layout = Layout(dict.fromkeys(AXES, 1) | mesh, options.micro_batch_size, options.remat)
+    layout = Layout(
+        dict.fromkeys(AXES, 1) | mesh,
+        options.micro_batch_size,
+        options.remat,
+        bool(options.optimizer.offload),
+    )
     return dict(source.architecture.settings), work, layout
 
 
@@ -125,6 +135,8 @@ def row(model: str, topology: str, options: TrainOptions) -> str:
         work.optimizer,
         work.tuning.lora and "LoRA",
         options.quantize,
+        work.state_dtype != "float32" and f"{work.state_dtype} state",
+        layout.offload and "offloaded",
         work.objective.name == "dpo" and "DPO",
     ]
     cells = [

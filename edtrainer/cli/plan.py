@@ -50,6 +50,10 @@ def _text(result: "PlanResult") -> str:
         lines.append(
             f"Compiled, the first peaks at {result.compiled_peak_bytes / _GIB:.1f} GiB: it {verdict}."
         )
+    if result.host_bytes:
+        lines.append(
+            f"The optimizer is offloaded: each chip needs {result.host_bytes / _GIB:.1f} GiB of its host's."
+        )
     if result.fits:
         lines.append(_length(result))
     lines.append(result.advice or _next_command(result))

@@ -53,6 +53,9 @@ def tune_process(arguments: list[str]) -> None:
         return
     if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
+    # XLA pins at most 64 GiB for offloading unless told otherwise. It takes only what is used.
+    fitted = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(max(64, fitted)))
     if arguments[0] == "plan":
         # It must see the memory that `train` will have, but it runs no step.
         return

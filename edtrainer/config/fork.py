@@ -59,10 +59,11 @@ def inherited_options(kind: type[Options], given: Mapping[str, Any]) -> dict[str
     for names, replaced in _REPLACES:
         dropped.update(replaced if any(given.get(name) is not None for name in names) else ())
     values = {name: value for name, value in parent.items() if name not in dropped}
+    values.setdefault("optimizer.state_dtype", "float32")
     if given.get("cooldown") and values["optimizer.schedule"] == "constant":
         # The same rates, in a schedule that takes a final_lr_ratio.
         values |= {"optimizer.schedule": "wsd", "optimizer.stable_steps": 2**31 - 1}
-    for name in ("model", "optimizer.name"):
+    for name in ("model", "optimizer.name", "optimizer.state_dtype"):
         if str(given.get(name) or values[name]) != values[name]:
             raise UserError(cannot_change(f"{name} ({flag(name)}) is {values[name]}", given["fork"]))
     check_data_is_named(values | dict(given))

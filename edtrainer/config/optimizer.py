@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
@@ -130,11 +131,36 @@ def _read_globs(value: Any) -> list[str] | None:
 Globs = Annotated[list[str] | None, BeforeValidator(_read_globs)]
 
 
-class TrainOptimizerOptions(OptimizerOptions):
+class StateOptions(Options):
+    """How the optimizer's state is held."""
+
+    state_dtype: Literal["float32", "bfloat16", "int8"] = option(
+        "float32", "The type of the moments. AdamW's take 8, 4 or 2.06 bytes a weight."
+    )
+    offload: bool | None = option(
+        None,
+        "Keep the moments and the float32 weights in the host's memory. Default: if nothing else fits.",
+        may_change=True,
+    )
+
+
+class TrainOptimizerOptions(StateOptions, OptimizerOptions):
     lr_by_name: Globs = option(
         None, "Peak rates by Hugging Face's weight names, as in `'*embed*=1e-5'`. The first match wins."
     )
     decay_by_name: Globs = option(None, "Weight decay in the same way; it applies to norms and biases too.")
+
+    @model_validator(mode="after")
+    def _has_moments(self) -> Self:
+        is_stateless = not any(OPTIMIZERS[self.name].moments) or (self.name == "sgd" and not self.b1)
+        if self.state_dtype != "float32" and is_stateless:
+            raise ValueError(
+                f"optimizer.state_dtype has no effect: {self.name} keeps no moments. Leave it out."
+            )
+        return self
+
+    def rule(self) -> UpdateRule:
+        return replace(super().rule(), state_dtype=self.state_dtype)
 
     def scaled(self, share: float) -> Self:
         """Return these options with every rate multiplied. The defaults must be filled in first."""

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from edtrainer.config.base import Options, option, option_of
+from edtrainer.config.base import option, option_of
 from edtrainer.config.data import DataOptions
 from edtrainer.config.distill import TeacherOptions
 from edtrainer.config.named_files import PathOrName
-from edtrainer.config.optimizer import OptimizerName
+from edtrainer.config.optimizer import OptimizerName, StateOptions
 from edtrainer.config.revision import ModelRevision
 from edtrainer.config.rl import RewardOptions
 from edtrainer.config.training import ComputeOptions, Remat, TrainOptions
@@ -19,7 +19,7 @@ from edtrainer.config.tuning import TuningOptions
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
-class PlannedOptimizer(Options):
+class PlannedOptimizer(StateOptions):
     name: OptimizerName = option("adamw", "The optimizer, whose state must fit too.")
 
 

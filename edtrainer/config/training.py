@@ -21,7 +21,7 @@ from edtrainer.config.steering import SteeringOptions
 from edtrainer.config.tracking import TrackedOptions
 from edtrainer.config.tuning import PreferenceOptions, TuningOptions
 
-Remat = Literal["none", "selective", "full", "offload"]
+Remat = Literal["none", "selective", "full", "tiled", "offload"]
 Dtype = Literal["float32", "bfloat16"]
 Attention = Literal["auto", "splash", "cudnn", "tokamax", "flash", "blockwise", "reference"]
 

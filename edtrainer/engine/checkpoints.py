@@ -17,8 +17,9 @@ import jax
 import jax.numpy as jnp
 
 from edtrainer.engine.feed import Cursor
+from edtrainer.engine.offload import with_masters
 from edtrainer.engine.orbax_paths import address
-from edtrainer.engine.state import TrainState
+from edtrainer.engine.state import TrainState, is_on_host
 from edtrainer.engine.terms import PyTree
 from edtrainer.io.checksums import digest
 from edtrainer.io.errors import EdtrainerError, RunFailed, UserError
@@ -216,9 +217,12 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
 def restore_state(checkpoint: Path, abstract: TrainState, hosts: Hosts) -> tuple[TrainState, Cursor]:
     with hosts.together():
         progress = read_progress(checkpoint)
-        items = {name: _restore(checkpoint, name, tree) for name, tree in _items(abstract).items()}
+        wanted = _items(abstract)
+        for name, master in (abstract.masters or {}).items():
+            wanted["params"][name] = master.update(sharding=abstract.params[name].sharding)
+        items = {name: _restore(checkpoint, name, tree) for name, tree in wanted.items()}
     _verify(checkpoint, items, progress)
-    return TrainState(params=items["params"], **items["rest"]), progress["cursor"]
+    return with_masters(TrainState(params=items["params"], **items["rest"]), abstract), progress["cursor"]
 
 
 def restore_params(checkpoint: Path, abstract: PyTree) -> PyTree:
@@ -258,8 +262,16 @@ def _verify(checkpoint: Path, items: PyTree, progress: dict[str, Any]) -> None:
 
 def _checksums(items: PyTree) -> dict[str, int]:
     """Orbax notices a file that is missing or short, but not one whose bytes have changed."""
-    sums = jax.tree.leaves_with_path(jax.device_get(_sum_bits(items)))
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): int(total) for path, total in sums}
+    named = {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(items)
+    }
+    sums = jax.device_get(_sum_bits({name: leaf for name, leaf in named.items() if not is_on_host(leaf)}))
+    for name in sorted(named.keys() - sums.keys()):  # One at a time, since the devices may not hold them all.
+        sums[name] = int(
+            _sum_bits(jax.device_put(named[name], named[name].sharding.with_memory_kind("device")))
+        )
+    return {name: int(sums[name]) for name in named}
 
 
 @jax.jit
@@ -298,4 +310,5 @@ def _items(state: TrainState) -> dict[str, PyTree]:
     rest = state._asdict()
     if state.carried is None:
         del rest["carried"]
-    return {"params": rest.pop("params"), "rest": rest}
+    params, masters = rest.pop("params"), rest.pop("masters")
+    return {"params": params | masters if masters else params, "rest": rest}

@@ -66,7 +66,9 @@ def make_backward(
                 return _mean_loss(results[0], weights), results
 
             gradients, (outcome, after, output) = jax.grad(share_of_loss, has_aux=True)(state.params)
-            return (lax.with_sharding_constraint(gradients, layout), outcome, output), after
+            gradients = lax.with_sharding_constraint(gradients, layout)
+            is_summed = micro_batches > 1 and state.masters is not None
+            return (widened(gradients) if is_summed else gradients, outcome, output), after
 
         count = _used_micro_batches(used_rows(batch), micro_batches, mesh) if used_rows else None
         over = partial(accumulate, micro_batches=micro_batches, mesh=mesh, carried=state.carried, count=count)
@@ -124,6 +126,11 @@ def accumulate(
 def _used_micro_batches(used: jax.Array, micro_batches: int, mesh: Mesh) -> jax.Array:
     is_used = used.reshape(batch_shards(mesh.shape), micro_batches, -1).any((0, 2))
     return jnp.max(is_used * jnp.arange(1, micro_batches + 1))
+
+
+def widened(gradients: PyTree) -> PyTree:
+    """Gradients of 16-bit weights are summed in float32."""
+    return jax.tree.map(lambda each: each.astype(jnp.promote_types(each.dtype, jnp.float32)), gradients)
 
 
 def _loss_weights(outcome: Outcome) -> dict[str, jax.Array]:

@@ -1,5 +1,6 @@
 """What training changes, and how it is laid out over the mesh."""
 
+import math
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from edtrainer.engine.terms import PyTree
 from edtrainer.sharding.mesh import AXES
 from edtrainer.sharding.rules import replicated, storage_spec
 
+HOST = "pinned_host"
+
 
 class TrainState(NamedTuple):
     """Frozen parameters are kept apart: they are neither donated, nor differentiated, nor saved."""
@@ -23,6 +26,8 @@ class TrainState(NamedTuple):
     optimizer: PyTree
     # What the loss function itself changes, such as batch statistics. Every device holds all of it.
     carried: PyTree = None
+    # With offloading: float32 weights in the host's memory, of which `params` then has working copies.
+    masters: PyTree = None
 
 
 def abstract_state(
@@ -36,9 +41,12 @@ def abstract_state(
 
     def place(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         twin = by_path.get(path[owner_span(path, by_path)])
-        sharding = (
-            twin.sharding if twin is not None and twin.shape == leaf.shape else by_size(leaf.shape, mesh)
-        )
+        if twin is not None and twin.shape == leaf.shape:
+            sharding = twin.sharding
+        elif twin is not None and twin.ndim == leaf.ndim > 1 and twin.shape[:-1] == leaf.shape[:-1]:
+            sharding = _of_blocks(twin.sharding, leaf.shape)
+        else:
+            sharding = by_size(leaf.shape, mesh)
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     shapes = jax.eval_shape(lambda params: _fresh(params, optimizer, 0), params)
@@ -67,6 +75,10 @@ def shardings(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
+def is_on_host(array: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    return getattr(getattr(array, "sharding", None), "memory_kind", None) == HOST
+
+
 def by_size(shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
     """How an array with no named axes is stored."""
     names = axis_names(mesh)
@@ -85,6 +97,13 @@ def owner_span(path: tuple, params: Container[tuple]) -> slice:
     """Where, in the path of an optimizer's array, the path of its parameter is. Empty if it has none."""
     spans = (slice(start, end) for end in range(len(path), 0, -1) for start in range(end))
     return next((span for span in spans if path[span] in params), slice(0, 0))
+
+
+def _of_blocks(weight: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+    """A value for each block of the last axis lies with its block, unless blocks span devices."""
+    last = weight.spec[len(shape) - 1 :]
+    shards = math.prod(weight.mesh.shape[axis] for axis in jax.tree.leaves(tuple(last)))
+    return weight.update(spec=PartitionSpec(*weight.spec[: len(shape) - 1])) if shape[-1] % shards else weight
 
 
 def _fresh(params: PyTree, optimizer: optax.GradientTransformation, seed: jax.Array | int) -> TrainState:

@@ -9,7 +9,8 @@ import optax
 from jax import lax
 from jax.sharding import Mesh
 
-from edtrainer.engine.gradients import Backward, UsedRows, accumulate, make_backward
+from edtrainer.engine.gradients import Backward, UsedRows, accumulate, make_backward, widened
+from edtrainer.engine.offload import update_offloaded
 from edtrainer.engine.state import TrainState, shardings
 from edtrainer.engine.terms import CarryingLossFn, LossFn, Outcome, PyTree, Survey
 from edtrainer.sharding.rules import replicated
@@ -39,7 +40,10 @@ def make_train_step(
     def train_step(state: TrainState, frozen: PyTree, batch: PyTree) -> tuple[TrainState, StepReport]:
         result = backward(state, survey(state.params, frozen, batch) if survey else frozen, batch)
         grad_norm, finite = check_finite(result)
-        state = lax.cond(finite, partial(apply_gradients, optimizer, result), lambda same: same, state)
+        if state.masters is None:
+            state = lax.cond(finite, partial(apply_gradients, optimizer, result), lambda same: same, state)
+        else:
+            state = update_offloaded(optimizer, abstract, result.gradients, grad_norm, finite, state)
         state = state._replace(step=state.step + 1)
         return state, StepReport(result.loss, grad_norm, finite, checksum(batch), result.outcome)
 
@@ -48,7 +52,7 @@ def make_train_step(
 
 def check_finite(result: Backward) -> tuple[jax.Array, jax.Array]:
     """Return the gradients' global norm, and whether it and the loss are finite."""
-    grad_norm = optax.tree.norm(result.gradients)
+    grad_norm = optax.tree.norm(widened(result.gradients))
     return grad_norm, jnp.isfinite(result.loss) & jnp.isfinite(grad_norm)
 
 

@@ -10,7 +10,7 @@ from edtrainer.engine.step import make_eval_step
 from edtrainer.engine.terms import Outcome
 from edtrainer.evaluation.sources import by_source
 from edtrainer.loader.client import Loader
-from edtrainer.models.weights import Params, abstract
+from edtrainer.models.weights import Params
 from edtrainer.objectives.interface import Objective
 from edtrainer.planning.placement import Placement
 from edtrainer.sharding.hosts import Hosts
@@ -35,7 +35,7 @@ class Evaluator:
             objective.loss_fn(decoder, training=False), mesh, placement.micro_batches, survey
         )
         batch = objective.abstract_batch(placement.batch_size, placement.seq_len, mesh)
-        self._step = compile_step(step, mesh, decoder.dtype, abstract(decoder.trained, mesh), frozen, batch)
+        self._step = compile_step(step, mesh, decoder.dtype, placement.abstract_params(), frozen, batch)
         # A host that takes longer to compile has not stalled.
         hosts.gather()
 

@@ -1,6 +1,6 @@
 """The `plan` job: choose mesh, micro-batch and remat for a machine, and estimate the hours."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from edtrainer.planning.advice import close_call, nothing_fits
 from edtrainer.planning.chips import GIB, parse_topology
 from edtrainer.planning.compiling import CompiledStep, compile_apart
 from edtrainer.planning.detect import detect_machine
-from edtrainer.planning.layouts import Candidate, Constraints, rank_layouts
+from edtrainer.planning.layouts import Candidate, Constraints, host_bytes, rank_layouts
 from edtrainer.planning.memory import fitted_generation
 from edtrainer.planning.placement import workload
 from edtrainer.planning.workload import Workload
@@ -38,7 +38,7 @@ from edtrainer.rollouts.online import online_objective
 from edtrainer.training.length import RunLength, estimate_hours, run_length, sampled_run
 
 _HEADER = "# Written by `edtrainer plan`"
-_PLANNED = ("mesh.", "micro_batch_size", "remat")
+_PLANNED = ("mesh.", "micro_batch_size", "remat", "optimizer.offload")
 _WHAT_TRAINS = {
     "objective",
     "lora",
@@ -67,6 +67,8 @@ class PlannedLayout:
     flops: float
     traffic_bytes: float
     estimated_step_s: float
+    # What `optimizer.offload` keeps in the host's memory; 0 without it.
+    host_bytes: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,9 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
     objective = find_objective(length.objective or work.objective.name, *option_groups(settings))
     objective.teacher = teacher or None
     work = replace(work, objective=objective)
-    given = Constraints(settings.mesh.given(), settings.micro_batch_size, settings.remat)
+    given = Constraints(
+        settings.mesh.given(), settings.micro_batch_size, settings.remat, settings.optimizer.offload
+    )
     ranked = rank_layouts(work, machine, given)
     chosen, compiled = ranked[0], None
     if settings.compile:
@@ -137,14 +141,14 @@ def plan(config: ConfigFile = None, **options: Any) -> PlanResult:
     if online and hours:
         hours_note += " Answers are taken to be half of rl.max_new_tokens, and rewards to take no time."
     return PlanResult(
-        **vars(_summary(chosen)),
+        **vars(_summary(work, chosen)),
         chip=machine.chip.name,
         chips=machine.chips,
         chip_memory_bytes=int(machine.chip.memory),
         seq_len=seq_len,
         batch_size=work.batch_size,
         compiled_peak_bytes=compiled.peak_bytes if compiled else None,
-        alternatives=[_summary(other) for other in alternatives],
+        alternatives=[_summary(work, other) for other in alternatives],
         config=_write_config(settings, carried | _run_options(settings, length), work, chosen)
         if chosen.fits
         else None,
@@ -215,11 +219,12 @@ def _compile_until_one_fits(
     return replace(candidate, fits=compiled.fits), compiled
 
 
-def _summary(candidate: Candidate) -> PlannedLayout:
+def _summary(work: Workload, candidate: Candidate) -> PlannedLayout:
     layout, speed = candidate.layout, candidate.speed
     return PlannedLayout(
         *(dict(layout.mesh), layout.micro_batch_size, layout.remat, candidate.fits, candidate.memory.peak),
         *(dict(vars(candidate.memory)), speed.flops, speed.traffic, speed.seconds),
+        host_bytes=host_bytes(work, layout),
     )
 
 
@@ -241,6 +246,8 @@ def _write_config(settings: PlanOptions, carried: dict[str, Any], work: Workload
         "dtype": work.stated_dtype,
         "attention": settings.attention,
         "optimizer.name": settings.optimizer.name,
+        **({} if work.state_dtype == "float32" else {"optimizer.state_dtype": work.state_dtype}),
+        **({"optimizer.offload": True} if chosen.layout.offload else {}),
         "micro_batch_size": chosen.layout.micro_batch_size,
         "remat": chosen.layout.remat,
         "mesh": dict(chosen.layout.mesh),

@@ -21,6 +21,7 @@ from edtrainer.models.config import DecoderConfig
 from edtrainer.models.layers.interface import Layer, PerToken, TokenMixer
 from edtrainer.models.layers.linear import Hidden, Scope
 from edtrainer.models.layers.norms import norm, post_norm, pre_norm, scaled
+from edtrainer.models.remat import in_tiles, tile_count
 from edtrainer.models.scan import LayerScan, index_in
 from edtrainer.models.tuning.tuning import TABLES, Tuning, assemble, in_layer, stands_for, with_token_rows
 from edtrainer.models.weights import Params, Weight, describe_weights
@@ -108,9 +109,13 @@ class Decoder:
             if mlp.is_absent:
                 return scope.residual(x), cache, use
 
-            out, used = mlp.forward(
-                scope, x if mlp.normalises_input else pre_norm(scope, x, "mlp_norm"), real
-            )
+            def feed_forward(x: Hidden, real: Array) -> tuple:
+                return mlp.forward(scope, x if mlp.normalises_input else pre_norm(scope, x, "mlp_norm"), real)
+
+            if self.remat == "tiled" and not decoding:
+                out, used = in_tiles(feed_forward, x, real, tile_count(x.shape[1], self.mesh.shape))
+            else:
+                out, used = feed_forward(x, real)
             x = scope.residual(x + post_norm(scope, out, "mlp_output"))
             if config.layer_inputs:
                 x += config.layer_inputs.forward(scope, x, tokens, embedded, outer)

@@ -1,11 +1,16 @@
 """Activation checkpointing (remat): which named tensors a layer keeps. The rest is recomputed."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from edtrainer.kernels.blockwise import RESIDUALS
 
+_MOST_TILES = 8
 _ALWAYS = ("layer_input", "chosen")
 # "mixer" is for any token mixer to use.
 _MIXER = ("mixer", "query", "key", "value", RESIDUALS)
@@ -15,6 +20,7 @@ KEPT: dict[str, tuple[str, ...]] = {
     "none": (*_ALWAYS, *_SELECTIVE, "gate", "up"),
     "selective": (*_ALWAYS, *_SELECTIVE),
     "full": _ALWAYS,
+    "tiled": _ALWAYS,
     "offload": (*_ALWAYS, *_SELECTIVE),
 }
 
@@ -32,3 +38,19 @@ def with_remat(layer: Callable, preset: str, scanned: bool) -> Callable:
         policy = policies.save_only_these_names(*KEPT[preset])
     # A real loop already keeps the compiler from merging the recomputation with the forward pass.
     return jax.checkpoint(layer, policy=policy, prevent_cse=not scanned)
+
+
+def tile_count(seq_len: int, mesh: Mapping[str, int]) -> int:
+    """Each tile must still divide over the axes that shard the sequence."""
+    return math.gcd(seq_len // math.gcd(seq_len, mesh.get("sp", 1) * mesh.get("tp", 1)), _MOST_TILES)
+
+
+def in_tiles(mlp: Callable[[Array, Array], tuple[Array, Any]], x: Array, real: Array, count: int) -> tuple:
+    """Run an MLP, forward and backward, on a part of the tokens at a time. What else it returns is summed."""
+
+    def split(array: Array) -> Array:
+        # A tile is every `count`th token, so each device has a share of it and no token moves.
+        return jnp.moveaxis(array.reshape(len(array), -1, count, *array.shape[2:]), 2, 0)
+
+    out, sums = lax.map(with_remat(lambda tile: mlp(*tile), "full", scanned=True), (split(x), split(real)))
+    return jnp.moveaxis(out, 0, 2).reshape(x.shape), jax.tree.map(lambda each: each.sum(0), sums)

@@ -59,6 +59,15 @@ def abstract(weights: Mapping[str, Weight], mesh: Mesh) -> dict[str, jax.ShapeDt
     return {name: weight.abstract(mesh) for name, weight in weights.items()}
 
 
+def working_dtypes(trained: Mapping[str, Weight], dtype: str) -> dict[str, str]:
+    """Name the large weights, each with the narrowest type that changes neither its use nor its gradient."""
+    return {
+        name: dtype if weight.role == "matrix" and weight.layers and not weight.exact else "float32"
+        for name, weight in trained.items()
+        if weight.role in ("matrix", "embedding")
+    }
+
+
 def abstract_params(config: DecoderConfig, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
     return abstract(describe_weights(config), mesh)
 

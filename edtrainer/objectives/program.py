@@ -7,10 +7,11 @@ import jax
 import optax
 
 from edtrainer.engine.compiler import compile_step
-from edtrainer.engine.state import TrainState, abstract_state
+from edtrainer.engine.offload import initial_offloaded, offloaded
+from edtrainer.engine.state import TrainState, abstract_state, initial_state
 from edtrainer.engine.step import make_train_step
 from edtrainer.models.decoder import Decoder
-from edtrainer.models.weights import Params, abstract
+from edtrainer.models.weights import Params, abstract, working_dtypes
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.objectives.policy import START
@@ -30,6 +31,10 @@ class TrainProgram:
     frozen: dict[str, jax.ShapeDtypeStruct]
     batch: dict[str, jax.ShapeDtypeStruct]
 
+    def start(self, trained: Params, seed: int) -> TrainState:
+        create = initial_state if self.state.masters is None else initial_offloaded
+        return create(trained, self.optimizer, seed, self.state)
+
     def compile(self, frozen: Params | None = None, **how: Any) -> jax.stages.Compiled:
         """Only the real `frozen` arrays show the size of a reference table. `how` goes to `compile_step`."""
         arguments = self.state, frozen or self.frozen, self.batch
@@ -44,11 +49,14 @@ def train_program(
     micro_batches: int,
     objective: Objective | None = None,
     own_rates: OwnRates | None = None,
+    offload: bool = False,
 ) -> TrainProgram:
     mesh, objective = decoder.mesh, objective or LanguageModel()
     kinds = {name: ParameterKind(weight.role, weight.stacked) for name, weight in decoder.trained.items()}
     optimizer = build_optimizer(rule, kinds, own_rates)
     state = abstract_state(abstract(decoder.trained, mesh), optimizer, mesh)
+    if offload:
+        state = offloaded(state, working_dtypes(decoder.trained, decoder.dtype))
     frozen = abstract(decoder.frozen | (objective.teacher.weights if objective.teacher else {}), mesh)
     if objective.needs_start:
         frozen |= {START + name: array for name, array in abstract(decoder.trained, mesh).items()}

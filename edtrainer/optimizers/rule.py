@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from edtrainer.io.errors import UserError
 
+# How many values of int8 state share a scale of 2 bytes.
+BLOCK = 64
+
 
 class OptimizerDefaults(NamedTuple):
     # The coefficients that it has.
@@ -29,6 +32,16 @@ OPTIMIZERS = {
 }
 
 
+def is_compacted(shape: tuple[int, ...], dtype: str) -> bool:
+    """Whether a matrix's or an embedding's moments take `state_dtype`. Less than a block gains little."""
+    return dtype != "float32" and len(shape) > 1 and (dtype != "int8" or shape[-1] >= BLOCK)
+
+
+def state_bytes(shape: tuple[int, ...], dtype: str) -> float:
+    """Bytes for each value in a moment of a matrix or an embedding."""
+    return {"bfloat16": 2, "int8": 1 + 2 / BLOCK}[dtype] if is_compacted(shape, dtype) else 4
+
+
 @dataclass(frozen=True)
 class UpdateRule:
     name: str = "adamw"
@@ -44,6 +57,7 @@ class UpdateRule:
     decay_steps: int = 1
     final_lr_ratio: float = 1.0
     min_scale: float | None = None
+    state_dtype: str = "float32"
 
     def __post_init__(self) -> None:
         if self.name not in OPTIMIZERS:

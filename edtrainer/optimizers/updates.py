@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
+from edtrainer.optimizers.compact import compacted, expanded
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.optimizers.schedules import learning_rate
 
@@ -35,7 +37,10 @@ class OwnRates(NamedTuple):
 def build_optimizer(
     rule: UpdateRule, kinds: Mapping[str, ParameterKind], own: OwnRates | None = None
 ) -> optax.GradientTransformation:
-    """Build the optimizer with its clipping, decay and schedule. `update` takes the steps taken as `step`."""
+    """Build the optimizer with its clipping, decay and schedule. `update` takes the steps taken as `step`.
+
+    It can update some of the parameters, given the whole gradient's `norm`, or one `layer` of their stacks.
+    """
     directions = {name: _direction(rule, kind) for name, kind in kinds.items()}
     own = own or OwnRates()
     decays: dict[str, Any] = {
@@ -43,25 +48,40 @@ def build_optimizer(
     }
     decays |= {name: np.nan_to_num(values, nan=decays[name]) for name, values in own.decay.items()}
     peaks = {name: np.nan_to_num(values, nan=rule.lr) for name, values in own.lr.items()}
-    clip = optax.clip_by_global_norm(rule.clip_norm) if rule.clip_norm else optax.identity()
+
+    def stored(name: str, state: Arrays, shape: tuple[int, ...], step: Any) -> Arrays:
+        is_large = kinds[name].role in ("matrix", "embedding")
+        return compacted(state, shape, rule.state_dtype, step) if is_large else state
 
     def init(params: Arrays) -> Arrays:
-        return {name: directions[name].init(param) for name, param in params.items()}
+        return {
+            name: stored(name, directions[name].init(each), each.shape, 0) for name, each in params.items()
+        }
 
     def update(
         gradients: Arrays, state: Arrays, params: Arrays = None, **extra: Any
     ) -> tuple[Arrays, Arrays]:
-        gradients, _ = clip.update(gradients, optax.EmptyState())
+        step, layer = extra["step"], extra.get("layer")
+        norm = extra["norm"] if "norm" in extra else optax.tree.norm(gradients)
         # The engine's step, not a count in the state, so that a skipped step does not shift the schedule.
-        share = learning_rate(replace(rule, lr=1.0), extra["step"])
+        share = learning_rate(replace(rule, lr=1.0), step)
         updates, new_state = {}, {}
         for name, param in params.items():
-            direction, new_state[name] = directions[name].update(gradients[name], state[name], param)
-            decayed = direction + decays[name] * param if np.any(decays[name]) else direction
-            updates[name] = -(peaks.get(name, rule.lr) * share) * decayed
+            gradient = gradients[name]
+            if rule.clip_norm:
+                gradient = jnp.where(norm < rule.clip_norm, gradient, gradient / norm * rule.clip_norm)
+            direction, moments = directions[name].update(gradient, expanded(state[name]), param)
+            new_state[name] = stored(name, moments, param.shape, step)
+            if np.any(decays[name]):
+                direction += _of_layer(decays[name], layer) * param
+            updates[name] = -(_of_layer(peaks.get(name, rule.lr), layer) * share) * direction
         return updates, new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _of_layer(values: Any, layer: jax.Array | None) -> Any:
+    return values if layer is None or not np.ndim(values) else jnp.take(values, layer[None], 0, mode="clip")
 
 
 def _direction(rule: UpdateRule, kind: ParameterKind) -> optax.GradientTransformation:

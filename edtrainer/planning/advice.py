@@ -55,10 +55,16 @@ def _ways_out(
     if best := _best(work, machine, Constraints()):
         layout = best.layout
         yield (
-            f"leaving mesh, micro_batch_size and remat unset, which gives {describe(layout.mesh)}, "
-            f"micro_batch_size {layout.micro_batch_size} and remat {layout.remat}"
+            f"leaving mesh, micro_batch_size{', optimizer.offload' * (given.offload is not None)} and remat "
+            f"unset, which gives {describe(layout.mesh)}, micro_batch_size {layout.micro_batch_size} and "
+            f"remat {layout.remat}{', with the optimizer offloaded' * layout.offload}"
         )
         return
+    # In order of how much each changes what is learned.
+    for dtype in ("bfloat16", "int8") if work.optimizer else ():
+        if _best(replace(work, state_dtype=dtype), machine, given):
+            yield f"--optimizer.state-dtype {dtype}"
+            break
     if frozen_dtype and work.optimizer and not work.tuning.frozen_dtype:
         yield from _with_lora(work, machine, given, frozen_dtype())
     if seq_len := _shorter_seq_len(work, machine, given):

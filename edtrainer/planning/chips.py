@@ -115,6 +115,8 @@ class Machine:
     chips: int
     # TPU slices. Only `dp` may span them.
     slices: int = 1
+    # Bytes of the host's memory that each chip may offload to. Not known of a machine that is not here.
+    host_memory: float = math.inf
 
     @property
     def island(self) -> int:

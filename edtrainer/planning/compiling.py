@@ -123,10 +123,11 @@ def _compile(
     kernels = choose_kernels(job, chosen, chip, present=not topology)
     decoder = Decoder(config, mesh, job.dtype, chosen.remat, kernels, job.tuning)
     sizes = job.batch_size, job.seq_len, chosen.micro_batches(job.batch_size)
-    program = train_program(decoder, UpdateRule(str(job.optimizer)), *sizes, job.objective)
+    rule = UpdateRule(str(job.optimizer), state_dtype=job.state_dtype)
     refusals: list[str] = []
     try:
         with stand_ins.compiling_for(mesh, chip) if topology else contextlib.nullcontext() as required:
+            program = train_program(decoder, rule, *sizes, job.objective, offload=chosen.offload)
             compiled = program.compile(required=required, on_refusal=refusals.append)
             generating = (
                 _generation_bytes(decoder, fitted_generation(job, chosen, chip), required)

@@ -17,6 +17,8 @@ from edtrainer.sharding.mesh import slice_count
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # In a data sheet's terms, which the estimate of speed turns into 65 GFLOP/s of float32 for each core.
 _CORE_FLOPS = 2e11
+# The rest is for the loader, and for saving.
+_HOST_SHARE = 0.75
 
 
 def detect_machine(devices: Sequence[jax.Device]) -> Machine:
@@ -34,7 +36,8 @@ def detect_machine(devices: Sequence[jax.Device]) -> Machine:
             f"{chip.name} does not report its memory, so {chip.memory / GIB:.0f} GiB is assumed. "
             "If a step runs out of memory, set --micro-batch-size and --remat."
         )
-    return Machine(chip, len(devices), slice_count(devices))
+    # Hosts must agree on a layout, so this is from the memory that is fitted, not from what is free.
+    return Machine(chip, len(devices), slice_count(devices), _HOST_SHARE * _host_memory() / len(local))
 
 
 def _tpu(device: jax.Device) -> Chip:

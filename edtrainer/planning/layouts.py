@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from edtrainer.io.errors import UserError
 from edtrainer.planning.chips import Machine
-from edtrainer.planning.memory import Memory, estimate_memory
+from edtrainer.planning.memory import Memory, estimate_memory, offloaded_bytes
 from edtrainer.planning.speed import Speed, estimate_speed
 from edtrainer.planning.workload import Layout, Workload
 from edtrainer.sharding.mesh import axis_sizes, batch_shards, describe
@@ -25,6 +25,7 @@ class Constraints:
     mesh: Mapping[str, int] = field(default_factory=dict)
     micro_batch_size: int | str = "auto"
     remat: str = "auto"
+    offload: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -37,23 +38,39 @@ class Candidate:
 
 def rank_layouts(work: Workload, machine: Machine, given: Constraints) -> list[Candidate]:
     """List the layouts: those that fit, fastest first; then the others, smallest first."""
+    if given.offload and machine.chip.platform == "cpu":
+        raise UserError("optimizer.offload moves state from an accelerator to its host, and this is a CPU.")
+    ranked = _ranked(work, machine, given, bool(given.offload))
+    if ranked[0].fits or given.offload is not None or not work.optimizer or machine.chip.platform == "cpu":
+        return ranked
+    offloaded = [each for each in _ranked(work, machine, given, True) if each.fits]
+    return offloaded + ranked
+
+
+def _ranked(work: Workload, machine: Machine, given: Constraints, offload: bool) -> list[Candidate]:
     candidates = []
     for mesh in _meshes(work, machine, given.mesh):
         for micro, remat in itertools.product(
             _micro_sizes(work, mesh, machine, given), _remats(work, machine, given)
         ):
-            layout = Layout(mesh, micro, remat)
+            layout = Layout(mesh, micro, remat, offload)
             memory = estimate_memory(work, layout, machine.chip)
             speed = estimate_speed(work, layout, machine)
-            candidates.append(Candidate(layout, memory, speed, memory.peak <= machine.chip.memory))
+            fits = memory.peak <= machine.chip.memory and host_bytes(work, layout) <= machine.host_memory
+            candidates.append(Candidate(layout, memory, speed, fits))
 
     def rank(candidate: Candidate) -> tuple:
         roomy = candidate.memory.peak <= HEADROOM * machine.chip.memory
         offloads = candidate.fits and candidate.layout.remat == "offload"
         cost = candidate.speed.seconds if roomy else candidate.memory.peak
-        return not candidate.fits, offloads, not roomy, cost
+        return not candidate.fits, offloads, not roomy, candidate.layout.remat == "tiled" and roomy, cost
 
     return sorted(candidates, key=rank)
+
+
+def host_bytes(work: Workload, layout: Layout) -> int:
+    """What `optimizer.offload` keeps in the host's memory for each chip."""
+    return sum(offloaded_bytes(work, tuple(layout.mesh.items()))[:2]) if layout.offload else 0
 
 
 def mesh_problem(work: Workload, mesh: Mapping[str, int], slices: int) -> str | None:
@@ -150,4 +167,4 @@ def _remats(work: Workload, machine: Machine, given: Constraints) -> list[str]:
         )
     if given.remat != "auto":
         return [given.remat]
-    return ["none", "selective", "full"] + ([] if machine.chip.platform == "cpu" else ["offload"])
+    return ["none", "selective", "full", "tiled"] + ([] if machine.chip.platform == "cpu" else ["offload"])

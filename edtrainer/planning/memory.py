@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -11,8 +12,9 @@ from edtrainer.kernels.cudnn import documents_per_round
 from edtrainer.kernels.experts import ROOM
 from edtrainer.models.layers.experts import Experts
 from edtrainer.models.layers.interface import Layer
-from edtrainer.models.weights import Weight
-from edtrainer.optimizers.rule import OPTIMIZERS
+from edtrainer.models.remat import tile_count
+from edtrainer.models.weights import Weight, working_dtypes
+from edtrainer.optimizers.rule import OPTIMIZERS, state_bytes
 from edtrainer.planning.chips import Chip
 from edtrainer.planning.generation import Generation
 from edtrainer.planning.kernels import expected_attention, expected_experts
@@ -60,7 +62,8 @@ def _estimate(work: Workload, layout: Layout, chip: Chip) -> tuple[Memory, int]:
         for kind, layers in kinds.items()
     )
     all_kept = value * tokens * kept // sizes["tp"]
-    layer = max(_working_set(work, sizes, chip, tokens, kind) for kind in kinds)
+    tiles = tile_count(work.seq_len, sizes) if layout.remat == "tiled" else 1
+    layer = max(_working_set(work, sizes, chip, tokens, tiles, kind) for kind in kinds)
     if (attention := expected_attention(work, chip)) == "reference":
         layer += 12 * tokens * work.seq_len * config.heads // sizes["tp"]
     elif attention == "cudnn":
@@ -88,9 +91,13 @@ def _estimate(work: Workload, layout: Layout, chip: Chip) -> tuple[Memory, int]:
         frozen += trained
     if work.optimizer is None:
         return Memory(trained + frozen, 0, 0, max(layer // 2, forward)), 0
-    gradients = trained * (2 if layout.micro_batches(work.batch_size) > 1 else 1)
+    sums = trained * (layout.micro_batches(work.batch_size) > 1)
     # Muon orthogonalises a stack of matrices at a time, after the activations are gone.
     update = 3 * largest if work.optimizer == "muon" else 0
+    if layout.offload:
+        moved = offloaded_bytes(work, tuple(sizes.items()))
+        trained, moments, update = trained - moved.narrowed, moments - moved.moments, moved.largest
+    gradients = trained + sums
     # A GPU gathers the next layers' weights, and scatters the last one's gradients, while it computes.
     is_gathered = platform == "gpu" and any(sizes[axis] > 1 for axis in STORAGE_AXES)
     in_flight = 3 * is_gathered * value * max(_layer_weights(work, sizes, kind) for kind in kinds)
@@ -113,7 +120,7 @@ def _generation_bytes(work: Workload, sizes: Mapping[str, int], chip: Chip, answ
     config, value, shards = work.config, work.value_bytes, batch_shards(sizes)
     prompts, chunk, _ = answers.prefill(sizes, chip.platform)
     in_compute_type = _state(work, tuple(sizes.items()))[0] * value // 4 if value < 4 else 0
-    layer = max(_working_set(work, sizes, chip, prompts * chunk // shards, kind) for kind in work.kinds)
+    layer = max(_working_set(work, sizes, chip, prompts * chunk // shards, 1, kind) for kind in work.kinds)
     head = 2 * value * _used(work.weights["embedding"], sizes)
     # The logits of this token and of the next, and sampling's copies.
     logits = 4 * config.vocab * (4 * answers.rows(sizes) + 2 * prompts) // shards
@@ -139,13 +146,40 @@ def _state(work: Workload, mesh: tuple[tuple[str, int], ...]) -> tuple[int, int,
     """Bytes on a chip of the trained weights, the frozen ones, the moments and the largest trained matrix."""
     sizes = dict(mesh)
     shards = [(_stored(weight, sizes), weight.role == "matrix") for weight in work.trained.values()]
-    moments = OPTIMIZERS[work.optimizer].moments if work.optimizer else (0, 0)
     return (
         sum(size for size, _ in shards),
         sum(_stored(weight, sizes) for weight in work.frozen.values()),
-        sum(size * moments[not is_matrix] for size, is_matrix in shards),
+        sum(_moments(work, weight, sizes) for weight in work.trained.values()),
         max((size for size, is_matrix in shards if is_matrix), default=0),
     )
+
+
+class Offloaded(NamedTuple):
+    """Bytes, for one chip."""
+
+    moments: int
+    masters: int
+    # What the working copies save beside float32.
+    narrowed: int
+    # Of the state that is on the chip at once: a table's, or that of two layers.
+    largest: int
+
+
+@lru_cache(maxsize=2)
+def offloaded_bytes(work: Workload, mesh: tuple[tuple[str, int], ...]) -> Offloaded:
+    sizes, moments, masters, largest = dict(mesh), 0, 0, 0
+    for name, dtype in working_dtypes(work.trained, work.dtype).items():
+        weight = work.trained[name]
+        own, master = _moments(work, weight, sizes), _stored(weight, sizes) * (dtype != "float32")
+        moments, masters = moments + own, masters + master
+        largest = max(largest, 2 * (own + master) // (len(weight.layers) or 2))
+    return Offloaded(moments, masters, masters // 2, largest)
+
+
+def _moments(work: Workload, weight: Weight, sizes: Mapping[str, int]) -> int:
+    count = OPTIMIZERS[work.optimizer].moments[weight.role != "matrix"] if work.optimizer else 0
+    each = state_bytes(weight.shape, work.state_dtype) if weight.role in ("matrix", "embedding") else 4
+    return int(count * each * _stored(weight, sizes) / 4)
 
 
 def _kept(work: Workload, sizes: Mapping[str, int], platform: str, kind: Layer) -> dict[str, int]:
@@ -153,14 +187,19 @@ def _kept(work: Workload, sizes: Mapping[str, int], platform: str, kind: Layer) 
     config = work.config
     selective = kind.mixer.kept(config, platform) + config.width * (4 if config.output_norms else 2)
     mlp = kind.mlp.kept(config, sizes["ep"])
-    return {"none": selective + mlp, "selective": selective, "full": config.width, "offload": 0}
+    inputs = dict.fromkeys(("full", "tiled"), config.width)
+    return {"none": selective + mlp, "selective": selective, "offload": 0} | inputs
 
 
-def _working_set(work: Workload, sizes: Mapping[str, int], chip: Chip, tokens: int, kind: Layer) -> int:
+def _working_set(
+    work: Workload, sizes: Mapping[str, int], chip: Chip, tokens: int, tiles: int, kind: Layer
+) -> int:
     """Bytes of one layer's activations and gathered weights, with their gradients."""
     config, experts, ep = work.config, kind.mlp, sizes["ep"]
-    values = 2 * tokens * _kept(work, sizes, chip.platform, kind)["none"] // sizes["tp"]
-    values += 2 * tokens * sum(kind.mixer.rebuilt(config).values()) // sizes["tp"]
+    kept = _kept(work, sizes, chip.platform, kind)
+    values = 2 * tokens * (kept["selective"] + sum(kind.mixer.rebuilt(config).values())) // sizes["tp"]
+    tokens //= tiles
+    values += 2 * tokens * (kept["none"] - kept["selective"]) // sizes["tp"]
     values += 2 * _layer_weights(work, sizes, kind)
     if isinstance(experts, Experts):
         # A round's inputs and outputs.

@@ -16,6 +16,7 @@ from edtrainer.loader.client import Loader
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.tuning.tuning import Tuning
+from edtrainer.models.weights import abstract, working_dtypes
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.program import TrainProgram, train_program
 from edtrainer.objectives.registry import find_objective, objective_name, option_groups
@@ -28,7 +29,7 @@ from edtrainer.planning.chips import GIB, Machine, known_chip
 from edtrainer.planning.detect import detect_machine
 from edtrainer.planning.generation import Generation
 from edtrainer.planning.kernels import check_kernels, choose_kernels
-from edtrainer.planning.layouts import Candidate, Constraints, default_mesh, rank_layouts
+from edtrainer.planning.layouts import Candidate, Constraints, default_mesh, host_bytes, rank_layouts
 from edtrainer.planning.memory import fitted_generation
 from edtrainer.planning.workload import Workload
 from edtrainer.pretrained.reward_model import reward_models
@@ -77,7 +78,16 @@ class Placement:
         self, rule: UpdateRule, objective: Objective | None = None, own_rates: OwnRates | None = None
     ) -> TrainProgram:
         sizes = self.batch_size, self.seq_len, self.micro_batches
-        return train_program(self.decoder, rule, *sizes, objective, own_rates)
+        return train_program(self.decoder, rule, *sizes, objective, own_rates, self.choice.layout.offload)
+
+    def abstract_params(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The trained weights as the devices hold them."""
+        trained = self.decoder.trained
+        dtypes = working_dtypes(trained, self.decoder.dtype) if self.choice.layout.offload else {}
+        held = {
+            name: replace(weight, dtype=dtypes.get(name, weight.dtype)) for name, weight in trained.items()
+        }
+        return abstract(held, self.decoder.mesh)
 
     def batches(self, loader: Loader, data: Prepared, **order: Any) -> HostBatches:
         return HostBatches(loader, data, self.decoder.mesh, self.batch_size, **order)
@@ -92,6 +102,8 @@ class Placement:
         matmuls = f" with{' emulated' * is_emulated} {kind} matmuls" if kind else ""
         experts = f", {self.decoder.kernels.experts_name} experts" if self.work.experts else ""
         answers = f"; {self.generation.batch_size:,} answers at a time" if self.work.generation else ""
+        on_host = host_bytes(self.work, layout) / GIB
+        offloaded = f", and {on_host:,.1f} GiB each of the host's for the optimizer" * layout.offload
         return [
             f"model: {self.work.parameters:,} parameters{tuned}, {self.work.dtype}{matmuls}, "
             f"{self.attention} attention{experts}{remat}",
@@ -101,7 +113,7 @@ class Placement:
                 for name, each in self.work.others.items()
             ),
             f"mesh: {meshes.describe(layout.mesh)} on {self.machine.chips} x {chip.name}, using an estimated "
-            f"{self.choice.memory.peak / GIB:,.1f} of {chip.memory / GIB:,.1f} GiB each",
+            f"{self.choice.memory.peak / GIB:,.1f} of {chip.memory / GIB:,.1f} GiB each{offloaded}",
             f"batch: {'up to ' * bool(answers)}{self.batch_size:,} rows of {self.seq_len:,} tokens, "
             f"{layout.micro_batch_size:,} per device at a time{answers}",
         ]
@@ -127,9 +139,10 @@ def place(
     optimizer = training.optimizer.name if training else None
     work = workload(options, config, seq_len, machine, optimizer, tuning, teacher, longest_prompt)
     check_batch_fits_host(work.batch_size, seq_len, jax.process_count())
-    given = Constraints(
-        options.mesh.given(), options.micro_batch_size, training.remat if training else "auto"
-    )
+    given = Constraints(options.mesh.given(), options.micro_batch_size)
+    if training:
+        # A search's optimizer has no such option.
+        given = replace(given, remat=training.remat, offload=getattr(training.optimizer, "offload", False))
     ranked = rank_layouts(work, machine, given)
     if not ranked[0].fits:
         message = nothing_fits(work, machine, given, ranked, frozen_dtype)
@@ -177,6 +190,8 @@ def workload(
     )
     work = replace(work, matmul_dtype=getattr(options, "matmul_dtype", None), longest_prompt=longest_prompt)
     work = replace(work, reward_models=reward_models(getattr(options, "rewards", None) or ()))
+    if state_dtype := getattr(getattr(options, "optimizer", None), "state_dtype", None):
+        work = replace(work, state_dtype=state_dtype)
     check_kernels(work, machine.chip)
     return work.on_cpu() if on_cpu else work
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from edtrainer.models.weights import Weight
 from edtrainer.planning.chips import Machine
-from edtrainer.planning.memory import fitted_generation
+from edtrainer.planning.memory import fitted_generation, offloaded_bytes
 from edtrainer.planning.workload import Layout, Workload
 
 # The shares of the data sheets' rates that matmuls and collectives are taken to reach.
@@ -76,7 +76,7 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
             seconds = max(seconds, received / inside / chip.slow_link)
         return received, seconds / _LINK_SHARE + count * _HOP_S * (chips - 1) ** 0.5
 
-    passes = 3 if layout.remat == "full" else 2 if layout.remat == "none" else 2.5
+    passes = {"none": 2, "full": 3, "tiled": 3}.get(layout.remat, 2.5)
     uses, routed = config.layers * micro_batches, len(work.experts.layers) if work.experts else 0
     # What a mixer keeps is also what context parallelism exchanges: for attention, its heads.
     mixed = sum(kind.mixer.kept(config) * len(layers) for kind, layers in work.kinds.items()) / config.layers
@@ -128,6 +128,10 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
         seconds += (
             decoding / rate + steps * read / chip.memory_bandwidth + sum(each for _, each in each_token)
         )
+    if layout.offload:
+        # Clipping needs every gradient first, so no transfer hides behind the backward pass.
+        state = offloaded_bytes(work, tuple(layout.mesh.items()))
+        seconds += (state.moments + state.masters) / _HOST_LINK
     return Speed(flops, sum(received for received, _ in hidden + exposed), seconds)
 
 
@@ -141,7 +145,7 @@ def _token_flops(work: Workload, remat: str) -> float:
     config, layers = work.config, work.backward_layers
     widening = {name for kind in work.kinds for name in kind.mlp.widening}
     narrowing = {name for kind in work.kinds for name in kind.mlp.narrowing}
-    if remat == "full":
+    if remat in ("full", "tiled"):
         # A layer's last matmul is needed only by a norm on its output.
         last = 0 if config.output_norms else work.multiplied(layers, narrowing)
         again = 2 * (work.multiplied(layers) - last) + _mixer_flops(work, layers)

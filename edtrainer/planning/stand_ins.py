@@ -11,9 +11,10 @@ from unittest import mock
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from edtrainer.engine.compiler import Options
+from edtrainer.engine.state import HOST
 from edtrainer.io.errors import UserError
 from edtrainer.io.installing import install_command
 from edtrainer.planning.chips import GPU_MEMORY_FRACTION, Chip, Machine
@@ -48,6 +49,18 @@ class _DefaultDevice(NamedTuple):
     device_kind: str
     compute_capability: str
     core_count: int
+
+
+class _InHostMemory(NamedSharding):
+    """Stand-in GPUs list no memories, so JAX drops the memory kind of a plain sharding on them."""
+
+    memory_kind = HOST
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _InHostMemory) and (self.mesh, self.spec) == (other.mesh, other.spec)
+
+    def __hash__(self) -> int:
+        return hash((self.mesh, self.spec, HOST))
 
 
 _ARCHITECTURES = {
@@ -92,6 +105,11 @@ def compiling_for(mesh: Mesh, chip: Chip) -> Iterator[Options]:
         card, capability = _ARCHITECTURES[chip.capability], "{}.{}".format(*chip.capability)
         device = _DefaultDevice("gpu", card.card, capability, card.multiprocessors)
         stack.enter_context(mock.patch("jax.extend.backend.get_default_device", lambda: device))
+        in_host_memory = lambda sharding, kind: _InHostMemory(sharding.mesh, sharding.spec)  # noqa: E731
+        stack.enter_context(mock.patch.object(NamedSharding, "with_memory_kind", in_host_memory))
+        for side in ("in", "out"):  # Nor does the compiled program report memory kinds back.
+            check = f"jax._src.interpreters.pxla._maybe_get_and_check_{side}_shardings"
+            stack.enter_context(mock.patch(check, lambda _, shardings, *__: shardings))
         # Triton's matmuls are tuned by timing them, which needs a chip. cuBLAS takes their place.
         options: dict[str, str | bool] = {"xla_gpu_enable_triton_gemm": False}
         if builds_cudnn_kernels():

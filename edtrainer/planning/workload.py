@@ -30,6 +30,7 @@ class Workload:
     objective: Objective = field(default_factory=lambda: find_objective("lm"))
     # An 8-bit type; or bfloat16, which is how a CPU takes that `dtype`.
     matmul_dtype: str | None = None
+    state_dtype: str = "float32"
     # For an objective that trains on its own answers.
     longest_prompt: int = 0
     reward_models: Mapping[str, Teacher] = field(default_factory=dict, hash=False)
@@ -159,9 +160,12 @@ class Layout:
     mesh: Mapping[str, int]
     micro_batch_size: int
     remat: str
+    # Whether the optimizer's state and the float32 weights are in the host's memory.
+    offload: bool = False
 
     def describe(self) -> str:
-        return f"{describe(self.mesh)}, micro-batch {self.micro_batch_size}, remat {self.remat}"
+        sizes = f"{describe(self.mesh)}, micro-batch {self.micro_batch_size}"
+        return f"{sizes}, remat {self.remat}{', optimizer offloaded' * self.offload}"
 
     def micro_batches(self, batch_size: int) -> int:
         """Count the gradient accumulation steps."""

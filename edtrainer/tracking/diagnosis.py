@@ -87,10 +87,12 @@ def _memory_remedies(options: Mapping[str, Any]) -> list[str]:
         return ["Use smaller batches or micro-batches.", "Shard the parameters over more devices."]
     micro_batch, remat = options.get("micro_batch_size"), options["remat"]
     optimizer = options.get("optimizer", {}).get("name")
+    leaner = ("full", "tiled", "offload")
     remedies = {
         f"Lower --micro-batch-size (now {micro_batch}); the result stays the same.": micro_batch != 1,
-        f"Pass --remat full (now {remat}), which recomputes activations.": remat not in ("full", "offload"),
-        "Pass --remat offload, which keeps activations in the host's memory.": remat == "full",
+        f"Pass --remat full (now {remat}), which recomputes activations.": remat not in leaner,
+        "Pass --remat tiled, which also runs the MLP on a part of each row at a time.": remat == "full",
+        "Pass --remat offload, which keeps activations in the host's memory.": remat in ("full", "tiled"),
         "Pass --attention auto: the reference kernel holds every score.": options.get("attention")
         == "reference",
         "Shard over more devices (--mesh.fsdp, or --mesh.sp for long rows); see `edtrainer plan`.": True,

@@ -14,8 +14,9 @@ import jax
 from edtrainer.config.training import TrainOptions
 from edtrainer.engine.compile_cache import drop_unshared_cache, use_compile_cache
 from edtrainer.engine.feed import BatchSource, Cursor
+from edtrainer.engine.offload import without_masters
 from edtrainer.engine.reporter import Record
-from edtrainer.engine.state import TrainState, initial_state
+from edtrainer.engine.state import TrainState
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import write_files
 from edtrainer.io.terminal import warn
@@ -129,9 +130,7 @@ class Training:
                 self._copy_arrays(setup.parent, program.state)
             trained, frozen = self._arrays(load)
             compiling, self._frozen = compiling or thread.submit(_timed, program.compile, frozen), frozen
-            state, cursor = run.start_or_resume(
-                program.state, lambda: initial_state(trained, program.optimizer, options.seed, program.state)
-            )
+            state, cursor = run.start_or_resume(program.state, lambda: program.start(trained, options.seed))
             with self._tracker() as tracker, self._source(state, cursor, tracker) as (source, describe_step):
                 with tracker.phase("compile") as phase:
                     step, phase["whole_s"] = compiling.result()
@@ -199,7 +198,8 @@ class Training:
     def _export(self, state: TrainState) -> None:
         record, run = self.setup.record, self.run
         record.exported_step, record.ended_step = int(state.step), run.saved_step
-        export_run(self.setup, run.folder, run.hosts, self._frozen | state.params, self._config_files)
+        arrays = self._frozen | without_masters(state).params
+        export_run(self.setup, run.folder, run.hosts, arrays, self._config_files)
         if run.hosts.is_leader:
             run.folder.write_record(record)
 
