@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def stored_examples(
             for row, shard in enumerate(shards)
             if 0 <= shard - first < len(planned)
         ]
-        pieces, earlier = [], 0
+        pieces, earlier = list[Any](), 0
         for digest, _ in store.shards:
             if not wanted:
                 break

@@ -9,10 +9,10 @@ from edtrainer.io.files import to_path
 from edtrainer.objectives.interface import Objective
 from edtrainer.objectives.registry import (
     OBJECTIVES,
-    OPTION_GROUPS,
     SCORING_OBJECTIVE,
     find_objective,
     objective_name,
+    option_kinds,
 )
 from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
 from edtrainer.pretrained.heads import with_head_for
@@ -42,7 +42,7 @@ def choose_objective(options: EvaluateOptions, shape: RowShape) -> Objective:
     runs = nest(record.options) if record and name == trained else {}
     groups = (
         kind.model_construct(**runs.get(group, {}) | getattr(options, group).model_dump(exclude_none=True))
-        for group, kind in OPTION_GROUPS.items()
+        for group, kind in option_kinds().items()
         if hasattr(options, group)
     )
     return find_objective(name, *groups)

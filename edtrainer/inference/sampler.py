@@ -135,7 +135,8 @@ class Sampler:
 
     def _copied(self, rows: _Rows, other: _Rows, sources: np.ndarray) -> _Rows:
         cache = copy_rows(self.decoder, rows.cache, rows.slot, other.cache, other.slot, sources)
-        return _Rows(cache, *_replaced(self.decoder.mesh, rows[1:3], other[1:3], sources), rows.slot)
+        logits, seen = _replaced(self.decoder.mesh, rows[1:3], other[1:3], sources)
+        return _Rows(cache, logits, seen, rows.slot)
 
     def _narrowed(self, count: int, live: int) -> int:
         mesh, weights = self.decoder.mesh, self.decoder.frozen or self.decoder.trained

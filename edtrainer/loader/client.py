@@ -7,7 +7,7 @@ from typing import Self
 from edtrainer.config.data import LoaderOptions
 from edtrainer.data.lanes import lane_rows
 from edtrainer.data.order import WINDOW
-from edtrainer.data.prepared import Factory, Prepared, Stored, Streamed
+from edtrainer.data.prepared import Factory, Prepared, Sampled, Stored, Streamed
 from edtrainer.io import files
 from edtrainer.io.errors import UserError
 from edtrainer.loader.processes import WorkerProcess, check_tensorflow_is_installed
@@ -42,6 +42,7 @@ class Loader:
         if not (rows.step == 1 and 0 <= rows.start < rows.stop <= batch_size):
             raise ValueError(f"host_rows {rows} is not a stretch of a batch of {batch_size} rows")
         recipe, count = prepared.recipe, len(self._workers)
+        assert not isinstance(recipe, Sampled)
         seq_len, fields, cursor = prepared.seq_len, prepared.fields, cursor or {"batch": 0}
         request = Request(
             recipe, seq_len, batch_size, rows, seed, shuffle, epochs, cursor, self._cache_bytes, fields

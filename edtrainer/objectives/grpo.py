@@ -1,6 +1,7 @@
 """Group relative policy optimisation, with its variants DAPO, Dr. GRPO, GSPO and RLOO."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,7 @@ class GRPO(Objective):
     fields = (Field("advantages"), Field("scales"), SAMPLED)
     needs_rewards = True
     learning_rate = 1e-6
-    rl = SAMPLING | {
+    rl: Mapping[str, Any] = SAMPLING | {
         "group_size": 8,
         "loss": "dapo",
         "beta": 0.0,

@@ -5,15 +5,12 @@ import importlib
 import math
 from typing import TYPE_CHECKING, Any, get_args
 
-from edtrainer.config.base import Options
-from edtrainer.config.distill import DistillOptions
-from edtrainer.config.rl import RLOptions
 from edtrainer.config.rows import DEFAULT_OBJECTIVES, RowShape, RowSpec
-from edtrainer.config.tuning import PreferenceOptions
 from edtrainer.io.errors import UserError
 from edtrainer.io.user_code import file_version, load_reference
 
 if TYPE_CHECKING:
+    from edtrainer.config.base import Options
     from edtrainer.objectives.interface import Objective
 
 OBJECTIVES = {
@@ -30,11 +27,15 @@ OBJECTIVES = {
 # The one for a model that has a score head.
 SCORING_OBJECTIVE = "reward"
 # The groups of options from which an objective takes some, each in an attribute of the group's name.
-OPTION_GROUPS: dict[str, type[Options]] = {
-    "preference": PreferenceOptions,
-    "distill": DistillOptions,
-    "rl": RLOptions,
-}
+OPTION_GROUPS = ("preference", "distill", "rl")
+
+
+def option_kinds() -> "dict[str, type[Options]]":
+    """Imported late, since the accelerator's checks run without pydantic."""
+    from edtrainer.config import distill, rl, tuning
+
+    kinds = tuning.PreferenceOptions, distill.DistillOptions, rl.RLOptions
+    return dict(zip(OPTION_GROUPS, kinds, strict=True))
 
 
 def row_spec(name: str) -> RowSpec:
@@ -55,11 +56,11 @@ def objective_name(asked: str, shape: RowShape) -> str:
     return DEFAULT_OBJECTIVES[shape] if asked == "auto" else asked
 
 
-def find_objective(name: str, *groups: Options) -> "Objective":
+def find_objective(name: str, *groups: "Options") -> "Objective":
     """`name` is one of `OBJECTIVES`, or the user's own class as `file.py:name` or `module:name`."""
     objective = _class_of(name)()
     objective.name, by_kind = name, {type(options): options for options in groups}
-    for group, kind in OPTION_GROUPS.items():
+    for group, kind in option_kinds().items() if groups else ():
         given = by_kind[kind].model_dump(exclude_none=True) if kind in by_kind else {}
         for option in given.keys() - getattr(objective, group).keys():
             raise UserError(f"{group}.{option} has no effect with the objective {name}. Leave it out.")
@@ -67,7 +68,7 @@ def find_objective(name: str, *groups: Options) -> "Objective":
     return objective
 
 
-def option_groups(options: Options) -> list[Options]:
+def option_groups(options: "Options") -> "list[Options]":
     """Return those of a command's groups that objectives take options from."""
     return [getattr(options, group) for group in OPTION_GROUPS if hasattr(options, group)]
 
@@ -112,7 +113,7 @@ def _users_class(name: str, version: object) -> "type[Objective]":
     if not (isinstance(rate := found.learning_rate, int | float) and 0 < rate < math.inf):
         raise UserError(f"{place}: its learning_rate is {rate!r:.40}. Give a number above 0.")
     check_fields(found.fields, place)
-    for group, kind in OPTION_GROUPS.items():
+    for group, kind in option_kinds().items():
         for option in getattr(found, group).keys() - kind.model_fields.keys():
             raise UserError(
                 f"{place}: there is no option {group}.{option}. Make it an attribute of the class."

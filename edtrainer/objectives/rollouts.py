@@ -60,7 +60,7 @@ def packed_rollouts(
     dtypes = BATCH_DTYPES | {field.name: field.dtype for field in fields}
     batch = {name: np.zeros(shape, dtype) for name, dtype in dtypes.items()}
     values = {"weights": np.ones(len(rollouts)), **values}
-    kept = np.flatnonzero(values["weights"])
+    kept = np.flatnonzero(values["weights"]).tolist()
     # The last token is only a target.
     lengths = np.array([len(rollouts[at].prompt) + len(rollouts[at].tokens) - 1 for at in kept], int)
     numbers = pack(lengths, shape[1]) if packing and len(kept) else np.arange(len(kept))

@@ -25,7 +25,7 @@ from edtrainer.models.kv_cache import abstract_cache, advance, cast_weights, cop
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.models.weights import abstract
 from edtrainer.objectives.program import train_program
-from edtrainer.objectives.registry import OPTION_GROUPS, find_objective, option_values
+from edtrainer.objectives.registry import find_objective, option_kinds, option_values
 from edtrainer.objectives.teacher import Teacher
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning import stand_ins
@@ -111,7 +111,7 @@ def _compile(
 ) -> CompiledStep:
     machine = parse_topology(topology) if topology else detect_machine(jax.devices())
     config = read_architecture(work["config"], "config.json").config
-    groups = (OPTION_GROUPS[group](**given) for group, given in nest(values).items())
+    groups = (option_kinds()[group](**given) for group, given in nest(values).items())
     objective = find_objective(work["objective"], *groups)
     objective.teacher = _from_json(*teacher) if teacher else None
     work["reward_models"] = {name: _from_json(*each) for name, each in work["reward_models"].items()}

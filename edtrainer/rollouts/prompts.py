@@ -141,7 +141,8 @@ def _question(
     text, tokenizer = turns[-1]["content"], encoder.tokenizer
     if not tokenizer.templates and len(turns) == 1 and not chat.tools:
         tokens = tokenizer.encode(text)
-        tokens = [tokenizer.bos_id] * (tokenizer.adds_bos and tokens[:1] != [tokenizer.bos_id]) + tokens
+        if tokenizer.adds_bos and tokenizer.bos_id is not None and tokens[:1] != [tokenizer.bos_id]:
+            tokens = [tokenizer.bos_id, *tokens]
     else:
         tokens = tokenizer.encode(encoder.template_for(chat)[0].prompt(chat))
     if not tokens:

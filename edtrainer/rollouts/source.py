@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 
@@ -112,7 +113,7 @@ class RolloutSource:
         return asked, groups, figures | ({"replaced_groups": 0} if rl.get("resample") else {}) | spent
 
     def _groups(
-        self, subject: Subject, asked: list[Question], draw: tuple[int, int], spent: collections.Counter
+        self, subject: Subject, asked: list[Question], draw: tuple[int, int], spent: Any
     ) -> tuple[Groups, dict[str, float]]:
         size, logged, started = (
             self.online.objective.rl["group_size"],

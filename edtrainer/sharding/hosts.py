@@ -119,7 +119,7 @@ def own_blocks(sharding: jax.sharding.Sharding, rows: int) -> list[range]:
     """This host's rows, in the longest blocks of one size that every host's rows can be cut into."""
     by_host = collections.defaultdict(list)
     for device, part in sharding.devices_indices_map((rows,)).items():
-        by_host[device.process_index].append(part)
+        by_host[device.process_index].append(part)  # type: ignore[attr-defined]
     stretches = [stretch for parts in by_host.values() for stretch in _stretches(parts, rows)]
     size = math.gcd(*(edge for stretch in stretches for edge in (stretch.start, stretch.stop)))
     return [range(start, start + size) for stretch in own_rows(sharding, rows) for start in stretch[::size]]

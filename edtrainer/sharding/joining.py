@@ -104,7 +104,10 @@ def _initialize(arguments: dict[str, Any], timeout: int) -> None:
     # The loop answers SIGTERM itself. JAX's service would take the signal from it.
     jax.config.update("jax_enable_preemption_service", False)
     # JAX aborts the process at its own deadlines, so they come after those that have a message.
-    deadlines = {"initialization_timeout": 2 * timeout, "heartbeat_timeout_seconds": 4 * timeout}
+    deadlines: dict[str, Any] = {
+        "initialization_timeout": 2 * timeout,
+        "heartbeat_timeout_seconds": 4 * timeout,
+    }
     # In a thread, since no signal handler runs while the main thread is inside JAX.
     thread = ThreadPoolExecutor(1, "edtrainer-joining")
     joining = thread.submit(jax.distributed.initialize, **arguments, **deadlines)

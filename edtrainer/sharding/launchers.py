@@ -3,7 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import psutil
 
@@ -14,7 +14,8 @@ _OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_
 _MPICH = ("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID")
 
 
-class Task(NamedTuple):
+@dataclass(frozen=True)
+class Task:
     launcher: str
     count: int
     index: int

@@ -27,7 +27,7 @@ def read_own_shards(whole: Sequence[range], sharding: NamedSharding, read: ReadB
     return jax.make_array_from_callback(
         tuple(map(len, whole)),
         sharding,
-        lambda index: read(tuple(span[part] for span, part in zip(whole, index, strict=True))),
+        lambda index: read(tuple(span[part] for span, part in zip(whole, index or (), strict=True))),
     )
 
 
@@ -43,7 +43,7 @@ def read_and_exchange(
     if not moved:
         return read_own_shards(whole, sharding, read)
     group = [axis for dim in moved for axis in axes[dim]]
-    shares = _shares(shard[dealt], group, mesh)
+    shares = _shares(shard[dealt], group, mesh)  # type: ignore[arg-type]
     readers = len(shares)
     most = -(-shard[dealt] // readers)
 

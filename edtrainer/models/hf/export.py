@@ -129,7 +129,7 @@ def _write_tensors(
     weight_map, total, writers = dict[str, str](), 0, 1 if is_local(folder) else hosts.count
     # In a thread, so that this host takes part in the reads for the others' files meanwhile.
     with ThreadPoolExecutor(1) as thread:
-        written = thread.submit(int)
+        written = thread.submit(lambda: None)
         for number, group in enumerate(groups):
             file_name = stem + f"-{number + 1:05}-of-{len(groups):05}" * (len(groups) > 1) + ".safetensors"
             if is_own := hosts.index == (0 if carried.keys() & group else number % writers):
