@@ -5,14 +5,13 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from edtrainer.cli.output import show
-from edtrainer.config.base import flag
 from edtrainer.config.search import SearchOptions
 from edtrainer.tracking.units import figure, size
 
 if TYPE_CHECKING:
     from edtrainer.searching.result import SearchResult
 
-SUMMARY = "Find which weights to train within a memory limit."
+SUMMARY = "Find the best way to train within a memory limit."
 OPTIONS = SearchOptions
 
 _MOST_ROWS = 30
@@ -33,22 +32,19 @@ def _with_rank_names(holder: Any) -> Any:
 def _text(result: "SearchResult") -> str:
     trials = result.best_first()
     shown = [trial for place, trial in enumerate(trials) if place < _MOST_ROWS or result.is_chosen(trial)]
-    table = [["", "steps", result.metric, "peak", "weights", "units", "earliest"]]
+    table = [["", "steps", result.metric, "peak", "weights", "trains"]]
     for trial in shown:
         value = "diverged" if trial.value is None else f"{trial.value:.4f}"
         figures = [str(trial.steps), value, size(trial.peak_bytes), f"{trial.trained_weights:,}"]
-        table.append(
-            ["*" * result.is_chosen(trial), *figures, str(len(trial.selection)), next(iter(trial.selection))]
-        )
+        table.append(["*" * result.is_chosen(trial), *figures, trial.describe()])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    options = {"trainable": result.out, **result.train_options}
-    flags = [word for name, value in options.items() for word in (flag(name), str(value))]
     return "\n".join(
         [
             *("  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in table),
             "",
             f"* chosen; the untrained model has {figure(result.untrained_value, '.4f')}. "
             f"All {len(trials):,} trials: {result.report}",
-            f"Next: edtrainer train {shlex.join(flags)} --model ... --data ... --out ...",
+            f"Next: edtrainer train --trainable {shlex.quote(str(result.out))} "
+            "--model ... --data ... --out ...",
         ]
     )

@@ -76,6 +76,9 @@ class SearchOptions(ComputeOptions, TrainDataOptions, MethodOptions, _Model):
         "The file for `train --trainable`; the report and the journal go beside it.",
         min_length=1,
     )
+    candidates: Literal["all", "layers"] = option(
+        "all", "Race LoRA, QLoRA, narrower optimizer state and all weights too, or only subsets of layers."
+    )
     remat: Literal["auto", Remat] = option_of(TrainOptions, "remat")
     optimizer: OptimizerOptions = OptimizerOptions()
 

@@ -145,7 +145,7 @@ class TrainOptions(
 
     @classmethod
     def inherited(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return inherited_options(cls, given) if given.get("fork") else {}
+        return inherited_options(cls, given) if given.get("fork") else super().inherited(given)
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -157,9 +157,9 @@ class TrainOptions(
             raise ValueError(
                 "cooldown starts from a checkpoint, and has its own decay. Pass --fork, and no --move-decay."
             )
-        if self.init == "random" and (self.lora.rank or self.trainable):
+        if self.init == "random" and (self.lora.rank or self.trainable or self.freeze):
             raise ValueError(
-                "init is random, and lora or trainable would freeze the weights so. Leave one out."
+                "init is random, and lora, trainable or freeze would leave weights so. Leave one out."
             )
         return self
 

@@ -1,12 +1,14 @@
 """Options that say which weights train, and what they are trained toward."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, field_validator, model_validator
 
-from edtrainer.config.base import Options, option
+from edtrainer.config.base import Options, leaf_options, option
 from edtrainer.config.named_files import PathOrName
+from edtrainer.config.searched import searched_options
 
 
 def _read_tokens(value: Any) -> Any:
@@ -25,12 +27,22 @@ AddedTokens = Annotated[list[str] | None, BeforeValidator(_read_tokens)]
 
 class LoraOptions(Options):
     rank: int | None = option(None, "Train LoRA adapters of this rank, and freeze the model.", ge=1, le=2**16)
-    alpha: float | None = option(None, "An adapter is scaled by alpha / rank. Default: twice the rank.", gt=0)
+    alpha: float | None = option(
+        None, "An adapter is scaled by alpha / rank. Default: twice the rank, or 8 with `rslora`.", gt=0
+    )
     targets: list[str] | None = option(
-        None, "The layers to adapt, by PEFT's names, such as q_proj. Default: all-linear.", min_length=1
+        None,
+        "The layers to adapt, by PEFT's names, such as q_proj, lm_head or experts. Default: all-linear.",
+        min_length=1,
+    )
+    dropout: float = option(0.0, "The share of an adapter's inputs that each step drops.", ge=0, lt=1)
+    rslora: bool = option(False, "Scale by alpha over the root of the rank (rank-stabilised LoRA).")
+    dora: bool | None = option(None, "Also train the magnitude of each output's weights (DoRA).")
+    modules_to_save: list[str] | None = option(
+        None, "Modules that train in full beside the adapters, such as lm_head or norm.", min_length=1
     )
 
-    @field_validator("targets", mode="before")
+    @field_validator("targets", "modules_to_save", mode="before")
     @classmethod
     def _split_at_commas(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
@@ -56,7 +68,13 @@ class TuningOptions(Options):
         None, "With LoRA, hold the layers' frozen matrices in 8 or 4 bits (QLoRA)."
     )
     trainable: PathOrName | None = option(
-        None, "A file from `edtrainer search`: train only what it selects.", min_length=1, may_change=True
+        None,
+        "A file from `edtrainer search`: train what it selects, with the options that it holds.",
+        min_length=1,
+        may_change=True,
+    )
+    freeze: list[str] | None = option(
+        None, "Train all but these weights: globs over Hugging Face's names, as in `'*embed*'`.", min_length=1
     )
     add_tokens: AddedTokens = option(
         None,
@@ -64,13 +82,25 @@ class TuningOptions(Options):
         "even under LoRA. Default: the template's untrained markers, which `none` leaves alone.",
     )
 
+    @classmethod
+    def inherited(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        known = dict(leaf_options(cls))
+        return {name: value for name, value in searched_options(given).items() if name in known}
+
     @field_validator("quantize", mode="before")
     @classmethod
     def _by_bits(cls, value: Any) -> Any:
         return {"8": "int8", "4": "nf4"}.get(str(value).removesuffix("bit"), value)
 
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _one_glob(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
     @model_validator(mode="after")
     def _one_way_to_tune(self) -> Self:
-        if self.trainable and (self.quantize or self.lora.model_dump(exclude_none=True)):
-            raise ValueError("trainable and lora each say which weights train. Keep one.")
+        has_lora = self.quantize or self.lora.model_dump(exclude_defaults=True)
+        if self.freeze and (self.trainable or has_lora):
+            other = "trainable" if self.trainable else "lora"
+            raise ValueError(f"freeze and {other} each say which weights train. Keep one.")
         return self

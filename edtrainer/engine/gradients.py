@@ -38,6 +38,7 @@ def make_backward(
     micro_batches: int = 1,
     replica_dtype: str | None = None,
     used_rows: UsedRows | None = None,
+    shares_key: bool = False,
 ) -> BackwardFn:
     """Return the function that computes a batch's loss and gradients, one micro-batch at a time.
 
@@ -45,6 +46,7 @@ def make_backward(
     once a step. The loss function then sees only its replica's rows, so it must treat each row alone.
     Carried state is one for all replicas, so with it they do not accumulate apart.
     With `used_rows`, the micro-batches after the last that has such a row are not run.
+    With `shares_key`, all micro-batches get one key, for a loss that makes each example's draws from it.
     """
     layout = shardings(abstract.params)
 
@@ -52,7 +54,8 @@ def make_backward(
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
 
         def results_of(params: PyTree, carried: PyTree, micro_batch: PyTree, index: jax.Array) -> tuple:
-            call: Callable = partial(loss_fn, params, frozen, micro_batch, jax.random.fold_in(key, index))
+            own = key if shares_key else jax.random.fold_in(key, index)
+            call: Callable = partial(loss_fn, params, frozen, micro_batch, own)
             outcome, carried, output = (call(), None, None) if carried is None else call(carried)
             return outcome, carried, output if micro_batches == 1 else None
 

@@ -39,14 +39,14 @@ def initial_offloaded(
     params: dict[str, Array], optimizer: optax.GradientTransformation, seed: int, abstract: TrainState
 ) -> TrainState:
     """Create the optimizer's state for one weight at a time, since the devices have no room for all of it."""
-    moments = {}
+    moments = dict[str, PyTree]()
     for name, param in params.items():
         places = shardings({name: abstract.optimizer[name]})
         on_device = jax.tree.map(lambda place: place.with_memory_kind("device"), places)
         created = jax.jit(optimizer.init, out_shardings=on_device)({name: param})
         moments |= jax.block_until_ready(jax.device_put(created, places))
-    counters = jax.jit(lambda: (jnp.int32(0), jnp.uint32(seed)), out_shardings=abstract.step.sharding)()
-    return with_masters(TrainState(*counters, params, moments), abstract)
+    step, key = jax.jit(lambda: (jnp.int32(0), jnp.uint32(seed)), out_shardings=abstract.step.sharding)()
+    return with_masters(TrainState(step, key, params, moments), abstract)
 
 
 def with_masters(state: TrainState, abstract: TrainState) -> TrainState:
@@ -85,7 +85,7 @@ def update_offloaded(
     state: TrainState,
 ) -> TrainState:
     """Update the weights, unless the step was not finite. `optimizer` must take `norm` and `layer`."""
-    params, moments, masters = {}, {}, {}
+    params, moments, masters = {}, {}, dict[str, Array]()
     for name, gradient in gradients.items():
 
         def update(gradient: Array, old: dict, layer: Array | None, name: str = name) -> dict:
@@ -135,7 +135,7 @@ def _layer_by_layer(update: Any, gradient: Array, arrays: PyTree, layout: PyTree
     return lax.fori_loop(0, len(gradient), one, (arrays, fetch(arrays, 0)))[0]
 
 
-def _move(space: jax.memory.Space, arrays: PyTree, layout: PyTree) -> PyTree:
+def _move(space: Any, arrays: PyTree, layout: PyTree) -> PyTree:
     return jax.tree.map(lambda x, home: jax.device_put(x, space) if is_on_host(home) else x, arrays, layout)
 
 

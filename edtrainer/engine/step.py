@@ -33,9 +33,10 @@ def make_train_step(
     replica_dtype: str | None = None,
     survey: Survey | None = None,
     used_rows: UsedRows | None = None,
+    shares_key: bool = False,
 ) -> jax.stages.Wrapped:
     """Return the jitted step: (state, frozen, batch) -> (state, report). The state is donated."""
-    backward = make_backward(loss_fn, mesh, abstract, micro_batches, replica_dtype, used_rows)
+    backward = make_backward(loss_fn, mesh, abstract, micro_batches, replica_dtype, used_rows, shares_key)
 
     def train_step(state: TrainState, frozen: PyTree, batch: PyTree) -> tuple[TrainState, StepReport]:
         result = backward(state, survey(state.params, frozen, batch) if survey else frozen, batch)

@@ -22,9 +22,10 @@ from edtrainer.io.files import (
 )
 from edtrainer.io.hub import locate
 from edtrainer.io.terminal import say, warn
-from edtrainer.models.hf.adapters import adapter_files, read_adapter
+from edtrainer.models.hf.adapters import adapter_files
 from edtrainer.models.hf.export import write_model
 from edtrainer.models.hf.loading import WeightSource
+from edtrainer.models.hf.peft_layout import read_adapter
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.pretrained.checkpoint_weights import CheckpointWeights
 from edtrainer.pretrained.proof import Proof
@@ -101,12 +102,12 @@ def _write_adapter(
     out: Path, source: ModelSource, weights: WeightSource, tokenizer: Tokenizer | None, dtype: str | None
 ) -> str:
     assert isinstance(weights, CheckpointWeights) and weights.tuning.lora
-    architecture, lora, tokens = source.architecture, weights.tuning.lora, weights.tuning.tokens
-    tensors = read_adapter(architecture, lora, weights.stored, tokens)
+    architecture = source.architecture
+    tensors = read_adapter(architecture, weights.tuning, weights.stored)
     tensors = {name: tensor.astype(dtype or "float32") for name, tensor in tensors.items()}
     beside = source.config_files(tokenizer)
     with replacing_files(out) as folder:
         write_files(
-            folder, adapter_files(architecture, lora, str(weights.adapter_base), tensors, beside, tokens)
+            folder, adapter_files(architecture, weights.tuning, str(weights.adapter_base), tensors, beside)
         )
     return Proof(architecture, weights.tuning, tokenizer).check_adapter(out, tensors)

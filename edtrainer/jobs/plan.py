@@ -44,6 +44,7 @@ _WHAT_TRAINS = {
     "lora",
     "quantize",
     "trainable",
+    "freeze",
     "add_tokens",
     "matmul_dtype",
     *TeacherOptions.model_fields,
@@ -175,8 +176,9 @@ def _load(config: ConfigFile, options: dict[str, Any]) -> tuple[PlanOptions, dic
 
 def _tuning(settings: PlanOptions, source: ModelSource) -> Tuning:
     if defaults := lora_defaults(settings, source) if source.base else None:
-        settings = settings.model_copy(update={"lora": LoraOptions(**nest(defaults)["lora"])})
-    frozen = source.base if source.base and not settings.trainable else source
+        given = settings.lora.model_dump(exclude_none=True)
+        settings = settings.model_copy(update={"lora": LoraOptions(**nest(defaults)["lora"] | given)})
+    frozen = source.base if source.base and settings.lora.rank else source
     return choose_tuning(settings, source, frozen.frozen_dtype)
 
 

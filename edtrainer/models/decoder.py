@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,10 +20,11 @@ from edtrainer.kernels.softcap import capped
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.layers.interface import Layer, PerToken, TokenMixer
 from edtrainer.models.layers.linear import Hidden, Scope
+from edtrainer.models.layers.lora import Seeds
 from edtrainer.models.layers.norms import norm, post_norm, pre_norm, scaled
 from edtrainer.models.remat import in_tiles, tile_count
 from edtrainer.models.scan import LayerScan, index_in
-from edtrainer.models.tuning.tuning import TABLES, Tuning, assemble, in_layer, stands_for, with_token_rows
+from edtrainer.models.tuning.tuning import Tuning, assemble, in_layer, stands_for, with_token_rows
 from edtrainer.models.weights import Params, Weight, describe_weights
 from edtrainer.sharding.mesh import platform_of
 from edtrainer.sharding.rules import constrain
@@ -67,7 +68,12 @@ class Decoder:
         return self.forward(params, tokens, segments, positions)[0]
 
     def forward(
-        self, params: Params, tokens: PerToken, segments: PerToken, positions: PerToken
+        self,
+        params: Params,
+        tokens: PerToken,
+        segments: PerToken,
+        positions: PerToken,
+        seeds: Seeds | None = None,
     ) -> tuple[Hidden, dict[str, WeightedSum]]:
         """Return the final hidden states, and for an MoE the balancing loss and each layer's load."""
         config, lent = self.config, Params()
@@ -77,7 +83,7 @@ class Decoder:
         def mix(mixer: TokenMixer, scope: Scope, x: Hidden, prepared: Any, lent: Params) -> tuple:
             return mixer.forward_sharing(scope, x, prepared, segments, lent)
 
-        hidden, _, use = self.run(params, tokens, positions, mix, lent, segments > 0, decoding=False)
+        hidden, _, use = self.run(params, tokens, positions, mix, lent, segments > 0, False, seeds)
         if self.config.experts is None or use is None:
             return hidden, {}
         return hidden, self.config.experts.metrics(use, jnp.count_nonzero(segments, axis=1))
@@ -91,6 +97,7 @@ class Decoder:
         cache: Any,
         real: Bool[Array, "batch seq"],
         decoding: bool = True,
+        seeds: Seeds | None = None,
     ) -> tuple[Hidden, Any, Float[Array, "layers 2 batch experts"] | None]:
         """Return the final hidden states, the cache, and how the `real` tokens used each layer's experts."""
         config, experts = self.config, self.config.experts
@@ -100,7 +107,7 @@ class Decoder:
         prepared = {mixer: mixer.prepare(positions) for mixer in mixers}
 
         def layer(blocks: Layer, arrays: Params, number: Array, carry: tuple) -> tuple:
-            (x, cache, use), (mixer, mlp), scope = carry, blocks, self._scope(arrays, number)
+            (x, cache, use), (mixer, mlp), scope = carry, blocks, self._scope(arrays, number, seeds)
             x = checkpoint_name(x, "layer_input")
 
             if not mixer.is_absent:
@@ -109,13 +116,14 @@ class Decoder:
             if mlp.is_absent:
                 return scope.residual(x), cache, use
 
-            def feed_forward(x: Hidden, real: Array) -> tuple:
-                return mlp.forward(scope, x if mlp.normalises_input else pre_norm(scope, x, "mlp_norm"), real)
+            def feed_forward(x: Hidden, real: Array, seeds: Seeds | None) -> tuple:
+                own = replace(scope, seeds=seeds)
+                return mlp.forward(own, x if mlp.normalises_input else pre_norm(own, x, "mlp_norm"), real)
 
             if self.remat == "tiled" and not decoding:
-                out, used = in_tiles(feed_forward, x, real, tile_count(x.shape[1], self.mesh.shape))
+                out, used = in_tiles(feed_forward, tile_count(x.shape[1], self.mesh.shape), x, real, seeds)
             else:
-                out, used = feed_forward(x, real)
+                out, used = feed_forward(x, real, seeds)
             x = scope.residual(x + post_norm(scope, out, "mlp_output"))
             if config.layer_inputs:
                 x += config.layer_inputs.forward(scope, x, tokens, embedded, outer)
@@ -141,7 +149,8 @@ class Decoder:
     def head(self, params: Params) -> Float[Array, "vocab hidden"]:
         name = self.config.head_name
         head = assemble(params, name, "float32") if self.trains_head else params[name]
-        if self.tuning.tokens and name in TABLES:
+        head = self.tuning.lora.merged(head, params, name) if self.tuning.lora else head
+        if f"{name}.rows" in params:
             head = with_token_rows(head, jnp.arange(len(head)), self.tuning.tokens, params[f"{name}.rows"])
         return head
 
@@ -165,17 +174,19 @@ class Decoder:
 
     def _embed(self, params: Params, tokens: PerToken, positions: PerToken) -> Hidden:
         x = look_up(params["embedding"], ("vocab", "hidden"), tokens, self.mesh, self.dtype)
-        if self.tuning.tokens:
+        if (lora := self.tuning.lora) and "embedding.lora_a" in params:
+            low = look_up(params["embedding.lora_b"], ("vocab", None), tokens, self.mesh, self.dtype)
+            x += lora.scale * low @ params["embedding.lora_a"]
+            x = x * lora.gain(params["embedding"], params, "embedding") if lora.dora else x
+        if "embedding.rows" in params:
             x = with_token_rows(x, tokens, self.tuning.tokens, params["embedding.rows"])
         x *= self.config.embedding_scale
         if self.config.learned_positions:
             x += look_up(params["positions"], (None, "hidden"), positions, self.mesh, self.dtype)
         return x.astype(self.dtype)
 
-    def _scope(self, arrays: Params, layer: Array) -> Scope:
+    def _scope(self, arrays: Params, layer: Array, seeds: Seeds | None = None) -> Scope:
         weights = describe_weights(self.config) | self.frozen | self.trained
         axes = {in_layer(name): weight.axes[bool(weight.layers) :] for name, weight in weights.items()}
-        lora_scale = self.tuning.lora.scale if self.tuning.lora else 0.0
-        return Scope(
-            self.config, self.mesh, self.dtype, self.kernels, arrays, axes, lora_scale, assemble, layer
-        )
+        shared = self.config, self.mesh, self.dtype, self.kernels
+        return Scope(*shared, arrays, axes, self.tuning.lora, assemble, layer, seeds)

@@ -45,12 +45,13 @@ def tile_count(seq_len: int, mesh: Mapping[str, int]) -> int:
     return math.gcd(seq_len // math.gcd(seq_len, mesh.get("sp", 1) * mesh.get("tp", 1)), _MOST_TILES)
 
 
-def in_tiles(mlp: Callable[[Array, Array], tuple[Array, Any]], x: Array, real: Array, count: int) -> tuple:
+def in_tiles(mlp: Callable[..., tuple[Array, Any]], count: int, x: Array, *per_token: Array | None) -> tuple:
     """Run an MLP, forward and backward, on a part of the tokens at a time. What else it returns is summed."""
 
     def split(array: Array) -> Array:
         # A tile is every `count`th token, so each device has a share of it and no token moves.
         return jnp.moveaxis(array.reshape(len(array), -1, count, *array.shape[2:]), 2, 0)
 
-    out, sums = lax.map(with_remat(lambda tile: mlp(*tile), "full", scanned=True), (split(x), split(real)))
+    tiles = jax.tree.map(split, (x, *per_token))
+    out, sums = lax.map(with_remat(lambda tile: mlp(*tile), "full", scanned=True), tiles)
     return jnp.moveaxis(out, 0, 2).reshape(x.shape), jax.tree.map(lambda each: each.sum(0), sums)

@@ -110,7 +110,7 @@ class Objective(ABC):
 
     def loss_fn(self, decoder: Decoder, training: bool = True) -> LossFn:
         def with_model_terms(params: Params, frozen: Params, batch: Batch, key: jax.Array) -> Outcome:
-            model = Policy(decoder, frozen | params, batch, self.teacher)
+            model = Policy(decoder, frozen | params, batch, self.teacher, key if training else None)
             own, shared = self.loss(model, batch), model.terms(training)
             _check_outcome(own, shared, f"objective {self.name or type(self).__name__}")
             return Outcome(

@@ -39,6 +39,8 @@ class Policy:
     params: Params
     batch: Batch
     _teacher: Teacher | None = None
+    # In a training step, its key.
+    _key: Array | None = None
 
     @property
     def hidden(self) -> Float[Array, "batch seq hidden"]:
@@ -139,8 +141,13 @@ class Policy:
 
     @cached_property
     def _forward(self) -> tuple[Array, dict[str, WeightedSum]]:
-        batch = self.batch
-        return self.decoder.forward(self.params, batch["tokens"], batch["segments"], batch["positions"])
+        batch, lora, seeds = self.batch, self.decoder.tuning.lora, None
+        if lora and lora.dropout and self._key is not None:
+            # From the example's content, so that they do not depend on its row or its micro-batch.
+            own = jnp.take_along_axis(example_keys(batch)[0], jnp.maximum(batch["segments"] - 1, 0), 1)
+            seeds = (own + content_keys(batch)[1]) ^ jax.random.bits(self._key, dtype=jnp.uint32)
+        inputs = batch["tokens"], batch["segments"], batch["positions"]
+        return self.decoder.forward(self.params, *inputs, seeds)
 
     def _with_head(
         self, kernel: Callable[..., T], weights: PerToken, targets: Any = None, temperature: float = 1.0

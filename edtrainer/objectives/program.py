@@ -71,6 +71,7 @@ def train_program(
         decoder.dtype,
         objective.survey_fn(decoder, micro_batches),
         objective.used_rows if objective.is_online else None,
+        shares_key=True,
     )
     return TrainProgram(
         decoder, step, optimizer, state, frozen, objective.abstract_batch(batch_size, seq_len, mesh)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from edtrainer.io.errors import UserError
-from edtrainer.models.tuning.tuning import Lora, Tuning
+from edtrainer.models.layers.lora import Lora
+from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.planning.chips import GIB, Machine
 from edtrainer.planning.layouts import Candidate, Constraints, rank_layouts
 from edtrainer.planning.workload import Workload

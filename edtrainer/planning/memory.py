@@ -71,7 +71,7 @@ def _estimate(work: Workload, layout: Layout, chip: Chip) -> tuple[Memory, int]:
         statistics = 4 * documents_per_round(work.seq_len) * tokens * config.heads // sizes["tp"]
         all_kept += statistics * (len(backward) if layout.remat in ("none", "selective") else 1)
 
-    table = (work.frozen or work.weights)[config.head_name]
+    table = (work.weights | work.frozen)[config.head_name]
     head = _used(table, sizes)
     logits = 8 * chunk_tokens(tokens, platform) * head // config.width
     # A frozen head that needs neither gathering nor casting is read in place.

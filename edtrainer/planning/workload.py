@@ -90,7 +90,10 @@ class Workload:
     @cached_property
     def idle_slots(self) -> dict[Layer, int]:
         """Irregular layers are scanned in rounds, whose idle slots keep activations as a layer does."""
-        rounds = None if self.tuning.parts else find_rounds(self.config.training_blocks)
+        is_cut = self.tuning.parts or any(
+            key.endswith(".all") and w.layers for key, w in self.trained.items()
+        )
+        rounds = None if is_cut else find_rounds(self.config.training_blocks)
         if rounds is None:
             return {}
         return {self.config.blocks[slot.max()]: int((slot < 0).sum()) for slot in rounds.T}
@@ -107,7 +110,7 @@ class Workload:
     def trained_head(self) -> int:
         """How many of the head's weights train."""
         name = self.config.head_name
-        if f"{name}.rows" in self.trained:  # Their gradient is taken from the whole head's.
+        if {f"{name}.rows", f"{name}.lora_a"} & self.trained.keys():  # Their gradient is from the whole's.
             return self.weights[name].size
         return sum(weight.size for key, weight in self.trained.items() if stands_for(key) == name)
 
@@ -116,7 +119,7 @@ class Workload:
         """The backward pass stops at the first layer in which anything trains."""
         last = self.config.layers
         firsts = (
-            min(weight.layers, default=last * (stands_for(name) in ("head", "score")))
+            min(weight.layers, default=last * (stands_for(name) in ("head", "score", "final_norm")))
             for name, weight in self.trained.items()
         )
         return range(min(firsts, default=last), last)

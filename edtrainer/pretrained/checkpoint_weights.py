@@ -36,7 +36,7 @@ class CheckpointWeights(WeightSource):
         self._fused = {name: group for group in groups for name in group}
 
     def stack(self, name: str, mesh: Mesh, dtype: str) -> jax.Array:
-        if not self._frozen:
+        if name in self._stored.keys() - self._frozen.keys():
             return self._restore(name, self._stored[name], mesh).astype(dtype)
         # Each device asks for its own part of every tensor, which should be merged only once.
         uncached, self._merged = self._merged, cache(self._merged)

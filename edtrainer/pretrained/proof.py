@@ -14,7 +14,8 @@ from edtrainer.io.errors import RunFailed, UserError
 from edtrainer.io.hub import locate
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import Architecture
-from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
+from edtrainer.models.hf.adapter_config import ADAPTER_CONFIG, AdapterConfig
+from edtrainer.models.hf.adapters import ADAPTER_WEIGHTS
 from edtrainer.models.hf.export import export_reads
 from edtrainer.models.hf.naming import Index, Naming, ReadTensor
 from edtrainer.models.hf.tensor_files import Safetensors
@@ -82,12 +83,9 @@ class Proof:
             stops = self._check_text(folder, local / GENERATION_FILE)
         except UserError as error:
             _fail(folder, str(error))
-        lora = self.tuning.lora
-        if not lora or (config.rank, config.alpha, config.tokens) != (
-            lora.rank,
-            lora.alpha,
-            self.tuning.tokens,
-        ):
+        lora, has_rows = self.tuning.lora, any("token_adapter" in name for name in tensors)
+        found = config.rank, config.alpha, config.dora, config.tokens
+        if not lora or found != (lora.rank, lora.alpha, lora.dora, self.tuning.tokens if has_rows else ()):
             _fail(folder, f"its {ADAPTER_CONFIG} describes another adapter")
         for name, tensor in tensors.items():
             if name not in files.headers or files.read(name).tobytes() != tensor.tobytes():

@@ -53,7 +53,11 @@ def model_card(repo: str, source: ModelSource, is_adapter: bool, proof: str) -> 
     if record:
         lora = record.tuning.get("lora")
         method = (
-            f"LoRA, rank {lora['rank']}" if lora else "selected layers" if record.tuning else "all weights"
+            f"{'DoRA' if lora.get('dora') else 'LoRA'}, rank {lora['rank']}"
+            if lora
+            else "selected layers"
+            if record.tuning
+            else "all weights"
         )
         facts |= {
             "Trained": f"{method}{', from random ones' * is_pretrained}",

@@ -18,7 +18,8 @@ from edtrainer.io.terminal import warn
 from edtrainer.models.families import Architecture, read_architecture
 from edtrainer.models.families.multimodal import TEXT_CONFIG
 from edtrainer.models.families.scoring import scoring_settings
-from edtrainer.models.hf.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapted, AdapterConfig
+from edtrainer.models.hf.adapter_config import ADAPTER_CONFIG, AdapterConfig
+from edtrainer.models.hf.adapters import ADAPTER_WEIGHTS, Adapted, saved_vocabulary
 from edtrainer.models.hf.easydel_files import EasyDelFiles, is_easydel
 from edtrainer.models.hf.export import json_bytes
 from edtrainer.models.hf.loading import WeightSource
@@ -93,9 +94,10 @@ class ModelSource:
                 f"{error}\nThat model is the base_model_name_or_path in {folder / ADAPTER_CONFIG}. If it has "
                 "moved, correct it there."
             ) from None
-        if max(config.tokens, default=0) >= base.architecture.config.vocab:
-            base = base.with_rows({}, new=[max(config.tokens)])
-        found = locate(name, VOCABULARY_FILES, "model")
+        found = locate(name, [*VOCABULARY_FILES, ADAPTER_WEIGHTS], "model")
+        last = max([*config.tokens, saved_vocabulary(found, base.architecture) - 1])
+        if last >= base.architecture.config.vocab:
+            base = base.with_rows({}, new=[last])
         files = name if any(any(found.glob(pattern)) for pattern in VOCABULARY_FILES) else base.files
         base = base.with_score_head(load_tokenizer(files)) if config.has_score_head else base
         adapted = replace(base, name=name, files=files, checkpoint=None, base=base, adapter_folder=folder)

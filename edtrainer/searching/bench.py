@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import say
 from edtrainer.models.tuning.selection import Selection
 from edtrainer.searching.journal import Journal
-from edtrainer.searching.problem import Problem, Squares, total_weights
-from edtrainer.searching.result import Rule, Trial
+from edtrainer.searching.problem import Options, Problem, Scores, total_weights
+from edtrainer.searching.result import Rule, Trial, way_of
 from edtrainer.tracking.units import size
 
 
@@ -22,9 +22,14 @@ class Bench:
     limit: float = math.inf
     journal: Journal = field(default_factory=Journal)
     trials: list[Trial] = field(default_factory=list)
+    options: Options = field(default_factory=dict)
+
+    def variant(self, options: Options) -> "Bench":
+        """It shares this one's journal and list of trials."""
+        return replace(self, problem=self.problem.variant(options), options=options) if options else self
 
     def weights(self, selection: Selection) -> int:
-        return total_weights(selection, self.problem.units)
+        return total_weights(selection, self.problem.units) or self.problem.own_weights
 
     def peak(self, selection: Selection) -> int:
         return self._size("peak_bytes", self.problem.peak_bytes, selection, "train")
@@ -35,12 +40,13 @@ class Bench:
     def scoring_peak(self, selection: Selection) -> int:
         return self._size("scoring_bytes", self.problem.scoring_bytes, selection, "score")
 
-    def squares(self, selection: Selection) -> dict[str, Squares]:
-        def measure() -> Mapping[str, Squares]:
+    def scores(self, selection: Selection) -> dict[str, Scores]:
+        def measure() -> Mapping[str, Scores]:
             say(f"scoring {self._describe(selection)}")
-            return dict(self.problem.squares(selection))
+            return dict(self.problem.scores(selection))
 
-        return {name: Squares(*sums) for name, sums in self._ask("squares", selection, measure).items()}
+        kind = "squares" if self.problem.power == 2 else "magnitudes"
+        return {name: Scores(*sums) for name, sums in self._ask(kind, selection, measure).items()}
 
     def value(self, selection: Selection, steps: int) -> float | None:
         def measure() -> float | None:
@@ -49,10 +55,12 @@ class Bench:
 
         return self._ask("trial", selection, measure, steps=steps)
 
-    def trial(self, selection: Selection, steps: int, total: int) -> Trial:
+    def trial(self, selection: Selection, steps: int, total: int, baseline: str | None = None) -> Trial:
         """`total` is the most trials that there can still be."""
         peak, value = self.peak(selection), self.value(selection, steps)
-        self.trials.append(Trial(selection, self.weights(selection), peak, steps, value))
+        self.trials.append(
+            Trial(selection, self.weights(selection), peak, steps, value, dict(self.options), baseline)
+        )
         outcome = "diverged" if value is None else f"{self.rule.metric} {value:.4f}"
         what = f"{self._describe(selection)}, {size(peak)}, {steps} steps"
         say(f"trial {len(self.trials)}/{total}: {what}: {outcome}")
@@ -76,11 +84,13 @@ class Bench:
 
         return self._ask(kind, selection, measure)
 
-    def _ask(self, kind: str, selection: Selection, measure: Callable[[], Any], **more: int) -> Any:
+    def _ask(self, kind: str, selection: Selection, measure: Callable[[], Any], **more: Any) -> Any:
+        more |= {"options": dict(self.options)} if self.options else {}
         ranks = {name: rank.name for name, rank in selection.items()}
         return self.journal.answer({"kind": kind, "selection": ranks, **more}, measure)
 
     def _describe(self, selection: Selection) -> str:
+        where = f" in {len(selection):,} of {len(self.problem.units):,} units" if selection else ""
         return (
-            f"{self.weights(selection):,} weights in {len(selection):,} of {len(self.problem.units):,} units"
+            f"{self.weights(selection):,} weights{where}{f' ({way_of(self.options)})' * bool(self.options)}"
         )

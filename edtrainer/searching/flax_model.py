@@ -20,7 +20,7 @@ from edtrainer.searching.metrics import prediction_metric
 from edtrainer.searching.problem import whole
 from edtrainer.searching.result import SearchResult
 from edtrainer.searching.run import Outputs, run_search
-from edtrainer.searching.trials import EngineProblem, fingerprint, require_devices_for, summing_squares
+from edtrainer.searching.trials import EngineProblem, fingerprint, require_devices_for, summing_gradients
 from edtrainer.trainer import Distributed, Trainer, unpack_x_y_sample_weight
 from edtrainer.trainer.batches import snapshot
 from edtrainer.trainer.losses import weighted
@@ -71,7 +71,7 @@ class FlaxProblem(EngineProblem):
         self._judge = trainer._judge(program.forward.strategy, rng_cols, method, kwargs)
         self._program, self._metric = program, options.metric
         self._key = jax.random.key(program.seed)
-        self._scoring = Program(program.forward, summing_squares(_per_output), self._key, variables)
+        self._scoring = Program(program.forward, summing_gradients(_per_output), self._key, variables)
         # On the host, so that the devices hold only what a trial needs.
         self._variables = jax.device_get(variables)
         self.units = program.units(self.batches[0])

@@ -1,14 +1,18 @@
 """Propose selections by their gradients, check them with the compiler, and race them."""
 
 import bisect
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from edtrainer.models.tuning.selection import Selection
 from edtrainer.searching.bench import Bench
 from edtrainer.searching.knapsack import Packing, front
-from edtrainer.searching.problem import Squares, least_of, whole
+from edtrainer.searching.problem import Candidate, Scores, least_of, whole
 from edtrainer.searching.result import Trial
+from edtrainer.searching.rivals import find_rivals
 from edtrainer.searching.scores import Estimates, score_units
 
 _DEPTHS = 8
@@ -26,17 +30,33 @@ class _Aim(NamedTuple):
 
 
 def search_guided(bench: Bench, steps: int, budget: int) -> Trial:
-    least = _least_that_fits(bench)
-    wanted = max(count for count in range(1, budget + 1) if sum(round_sizes(count, steps)) <= budget)
-    racing = _candidates(bench, wanted) or [least]
+    """Baselines stay out of the early rounds, and so reach the last."""
+    lora, rivals = find_rivals(bench) if bench.problem.layouts else (None, [])
+    least = _least_that_fits(bench, required=not (lora or rivals))
+    estimates = Estimates(bench) if least else None
+    scores = score_units(bench, estimates) if estimates else {}
+    random = _random(bench, estimates) if estimates and bench.problem.layouts else None
+    baselines = [(name, each) for name, each in (("lora", lora), ("random", random)) if each]
+    baselines = baselines[: budget - bool(least or rivals)]
+    budget -= len(baselines)
+    wanted = max(count for count in range(budget + 1) if sum(round_sizes(count, steps)) <= budget)
+    racing = rivals[: wanted // 2 if least else wanted]
+    if least and estimates:
+        racing += _subsets(bench, estimates, scores, wanted - len(racing)) or [Candidate(least)]
+    racing = [each for each in racing if each not in dict(baselines).values()]
     sizes = round_sizes(len(racing), steps)
+    total = sum(sizes) + len(baselines)
     for number, size in enumerate(sizes, 1):
         length = steps // 2 ** (len(sizes) - number)
-        trials = [bench.trial(selection, length, sum(sizes)) for selection in racing[:size]]
+        entered = [(None, each) for each in racing[:size]] + (baselines if number == len(sizes) else [])  # type: ignore[operator]
+        trials = [
+            bench.variant(each.options).trial(each.selection, length, total, name) for name, each in entered
+        ]
         winner = bench.rule.winner(trials)
         # The best goes on, then the leanest that is near enough to it, then the rest.
         best, *others = bench.rule.best_first(trials)
-        racing = [trial.selection for trial in [best, *sorted(others, key=lambda trial: trial is not winner)]]
+        ranked = [best, *sorted(others, key=lambda trial: trial is not winner)]
+        racing = [Candidate(trial.selection, trial.options) for trial in ranked]
     return winner
 
 
@@ -48,7 +68,7 @@ def round_sizes(candidates: int, steps: int) -> list[int]:
     return sizes
 
 
-def _least_that_fits(bench: Bench) -> Selection:
+def _least_that_fits(bench: Bench, required: bool) -> Selection | None:
     """An earlier unit can take less memory than a later one only by having fewer weights."""
     tried: list[Selection] = []
     for name in reversed([name for layer in bench.problem.layers for name in layer]):
@@ -57,20 +77,51 @@ def _least_that_fits(bench: Bench) -> Selection:
             if bench.fits(selection):
                 return selection
             tried.append(selection)
-    raise bench.nothing_fits(tried)
+    if required:
+        raise bench.nothing_fits(tried)
+    return None
 
 
-def _candidates(bench: Bench, wanted: int) -> list[Selection]:
-    estimates, found = Estimates(bench), list[Selection]()
-    for aim in _aims(bench, estimates, score_units(bench, estimates)):
+def _subsets(
+    bench: Bench, estimates: Estimates, scores: Mapping[str, Scores], wanted: int
+) -> list[Candidate]:
+    found = list[Candidate]()
+    if wanted > 2 and bench.problem.layouts and bench.problem.state_dtypes:
+        # The narrowest state leaves room for more weights.
+        narrow = bench.variant({"optimizer.state_dtype": bench.problem.state_dtypes[-1]})
+        if not bench.fits(whole(bench.problem.units)):
+            found = _proposed(narrow, estimates.with_int8_state(narrow), scores, 1)
+    return _proposed(bench, estimates, scores, wanted - len(found)) + found
+
+
+def _proposed(
+    bench: Bench, estimates: Estimates, scores: Mapping[str, Scores], wanted: int
+) -> list[Candidate]:
+    found = list[Selection]()
+    for aim in _aims(bench, estimates, scores):
         if (selection := _fitted(bench, estimates, aim)) and selection not in found:
             found.append(selection)
         if len(found) == wanted:
             break
-    return found
+    return [Candidate(selection, bench.options) for selection in found]
 
 
-def _aims(bench: Bench, estimates: Estimates, scores: Mapping[str, Squares]) -> list[_Aim]:
+def _random(bench: Bench, estimates: Estimates) -> Candidate | None:
+    """Fill the limit by chance, from the earliest layer that leaves half as much room as the last."""
+    problem, draws, scores = bench.problem, np.random.default_rng(bench.problem.seed), {}
+    chances: dict[tuple, np.ndarray] = {}
+    for depth, layer in enumerate(problem.layers):
+        for name in layer:
+            band = depth * (problem.bands or len(problem.layers)) // len(problem.layers)
+            chance = chances.setdefault((band, problem.kind(name)), draws.random(3))
+            scores[name] = Scores(*chance * math.prod(problem.units[name].shape) * [1e-9, 1, 1])
+    last = len(problem.layers) - 1
+    depth = next(at for at in range(last + 1) if at == last or 2 * estimates.room(at) >= estimates.room(last))
+    selection = _fitted(bench, estimates, _Aim(depth, front(problem, scores, depth), 0.99 * bench.limit))
+    return Candidate(selection) if selection else None
+
+
+def _aims(bench: Bench, estimates: Estimates, scores: Mapping[str, Scores]) -> list[_Aim]:
     """The most promising first. Most use all the memory; some try other units, and some less memory."""
     problem = bench.problem
     reached = [depth for depth, layer in enumerate(problem.layers) if scores.keys() & layer]
@@ -92,7 +143,7 @@ def _aims(bench: Bench, estimates: Estimates, scores: Mapping[str, Squares]) -> 
     levels = [ranked(fronts, 0.5**level) for level in range(_LEVELS)]
     # Gradients at the start are a rough guide, so the units that they pass over get a chance too.
     favourites = best(levels[0][0]).selection()
-    doubted = {name: Squares(*(part * _DOUBT for part in scores[name])) for name in favourites}
+    doubted = {name: Scores(*(part * _DOUBT for part in scores[name])) for name in favourites}
     others = ranked({depth: front(problem, {**scores, **doubted}, depth) for depth in depths}, 1)
     turns = [(1 + 2 * place, aim) for place, aim in enumerate(others)]
     turns += [(2 * level + place, aim) for level, aims in enumerate(levels) for place, aim in enumerate(aims)]

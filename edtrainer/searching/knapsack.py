@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from edtrainer.models.tuning.selection import Rank, Selection
-from edtrainer.searching.problem import Problem, Squares, offered_ranks, trained_weights
+from edtrainer.searching.problem import Problem, Scores, offered_ranks, trained_weights
 
 # A longer front is thinned, which leaves neighbours that differ by very little.
 _LONGEST_FRONT = 2000
@@ -29,7 +29,7 @@ class Packing(NamedTuple):
         return chosen
 
 
-def front(problem: Problem, scores: Mapping[str, Squares], depth: int) -> list[Packing]:
+def front(problem: Problem, scores: Mapping[str, Scores], depth: int) -> list[Packing]:
     """Lightest first, each scoring more than all before it. The first is empty."""
     packings = [Packing()]
     for names in _tied_units(problem, depth):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -14,12 +14,13 @@ import numpy as np
 from jax import lax
 
 from edtrainer.config.search import SearchOptions
+from edtrainer.config.searched import CARRIED
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.prepare import Prepared, prepare_training
 from edtrainer.engine.compile_cache import use_compile_cache
 from edtrainer.engine.compiler import compile_step
 from edtrainer.engine.evaluation import mean_outcome
-from edtrainer.engine.state import TrainState, abstract_state, initial_state
+from edtrainer.engine.state import TrainState, abstract_state
 from edtrainer.engine.step import checksum, make_eval_step, make_train_step
 from edtrainer.engine.stopping import stopping_at_once
 from edtrainer.engine.terms import LossFn, Outcome, WeightedSum
@@ -29,18 +30,20 @@ from edtrainer.kernels.cross_entropy import chunk_tokens
 from edtrainer.loader.client import Loader
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.hf.loading import WeightSource, start_trained
-from edtrainer.models.hf.units import sparse_tuning, units
+from edtrainer.models.hf.units import ALL_LINEAR, find_targets, sparse_tuning, units
+from edtrainer.models.layers.lora import Lora
 from edtrainer.models.tuning.selection import Selection
-from edtrainer.models.tuning.tuning import stands_for
+from edtrainer.models.tuning.tuning import BITS, Tuning, stands_for
 from edtrainer.models.weights import Params, abstract
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.objectives.policy import Batch
 from edtrainer.objectives.program import TrainProgram
 from edtrainer.objectives.registry import find_objective, row_spec
+from edtrainer.planning.memory import estimate_memory
 from edtrainer.planning.placement import Placement, place
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.searching.metrics import class_metric
-from edtrainer.searching.problem import least_of, whole
+from edtrainer.searching.problem import Options, least_of, whole
 from edtrainer.searching.result import SearchResult
 from edtrainer.searching.run import Outputs, run_search
 from edtrainer.searching.trials import (
@@ -49,10 +52,12 @@ from edtrainer.searching.trials import (
     Key,
     fingerprint,
     require_devices_for,
-    summing_squares,
+    summing_gradients,
 )
 from edtrainer.sharding.mesh import platform_of
 from edtrainer.sharding.rules import by_batch
+
+_LEAN = {"remat": "full", "micro_batch_size": 1}
 
 
 def search_language_model(options: SearchOptions, loader: Loader) -> SearchResult:
@@ -62,7 +67,13 @@ def search_language_model(options: SearchOptions, loader: Loader) -> SearchResul
         memory = require_devices_for(options.memory_limit)
         problem = LanguageProblem.open(options, loader)
         return run_search(
-            problem, options, options.metric, outputs, problem.settings(), problem.train_options(), memory
+            problem,
+            options,
+            options.metric,
+            outputs,
+            problem.settings(),
+            lambda chosen: problem.variant(chosen).train_options(),
+            memory,
         )
 
 
@@ -74,10 +85,25 @@ class LanguageProblem(EngineProblem):
         self, options: SearchOptions, weights: WeightSource, placement: Placement, *data: Sequence[Batch]
     ) -> None:
         super().__init__(placement.decoder.mesh, *data)
-        self.weights, self.placement, self._options = weights, placement, options
+        self.weights, self.placement, self._options, self.seed = weights, placement, options, options.seed
         optimizer = options.optimizer
         defaults = optimizer.defaults(options.steps, LanguageModel.learning_rate, partial=True)
         self.rule = optimizer.model_copy(update=defaults | optimizer.model_dump(exclude_none=True)).rule()
+        self.power = 2 if self.rule.name == "sgd" else 1
+        # `train` has the same default rates, and others for other objectives.
+        self.carried = [name for name in CARRIED if name != "optimizer.lr" or optimizer.lr]
+        if options.candidates == "all" and options.mode == "guided":
+            now = {
+                "remat": placement.decoder.remat,
+                "micro_batch_size": placement.choice.layout.micro_batch_size,
+            }
+            lean = {name: value for name, value in _lean(options).items() if value != now[name]}
+            self.layouts = [{}, lean] if lean else [{}]
+            self.state_dtypes = ("bfloat16", "int8") if self.rule.name in ("adamw", "lion", "muon") else ()
+        # Variants share these two.
+        self._variants: dict[str, LanguageProblem] = {}
+        self._loaded: dict[int | None, Params] = {}
+        self._changes: Options = {}
         self.units = units(weights.architecture)
         parts = sparse_tuning(weights.architecture, whole(self.units), weights.dtype).parts
         self._places = {name: part[:2] for name, part in zip(self.units, parts, strict=True)}
@@ -128,6 +154,39 @@ class LanguageProblem(EngineProblem):
         )
         return problem
 
+    def variant(self, options: Options) -> "LanguageProblem":
+        if not options:
+            return self
+        if (key := str(sorted(options.items()))) not in self._variants:
+            self._variants[key] = self._varied(options)
+        return self._variants[key]
+
+    def _varied(self, options: Options) -> "LanguageProblem":
+        own, rule, tuning = self.placement, self.rule, self.placement.decoder.tuning
+        rule = replace(rule, state_dtype=str(options.get("optimizer.state_dtype", "float32")))
+        if rank := int(options.get("lora.rank", 0)):
+            lora = Lora(rank, 2.0 * rank, find_targets(self.weights.architecture, [ALL_LINEAR]))
+            tuning = Tuning(self.weights.dtype, BITS[options.get("quantize")], lora)  # type: ignore[index]
+            rule = replace(
+                rule, min_scale=rule.min_scale or self._options.optimizer.lora_defaults().get("min_scale")
+            )
+        elif options.get("trainable"):  # As in `train`, all weights take a tenth of the rate.
+            tuning, rule = Tuning(), replace(rule, lr=round(rule.lr / 10, 12))
+        layout = replace(own.choice.layout, **{name: options[name] for name in _LEAN if name in options})  # type: ignore[arg-type]
+        work = replace(own.work, tuning=tuning, state_dtype=rule.state_dtype)
+        choice = replace(own.choice, layout=layout, memory=estimate_memory(work, layout, own.machine.chip))
+        placement = Placement(
+            work, own.machine, choice, replace(own.decoder, remat=layout.remat, tuning=tuning)
+        )
+        other = LanguageProblem(self._options, self.weights, placement, self.batches, self.held_out)
+        other.rule, other._loaded, other._changes = rule, self._loaded, options
+        other.own_weights = sum(weight.size for weight in work.trained.values())
+        return other
+
+    def estimate(self) -> float:
+        memory = self.placement.choice.memory
+        return memory.peak - memory.activations / 2
+
     def train_options(self) -> dict[str, int | str]:
         placement, layout = self.placement, self.placement.choice.layout
         return {
@@ -140,15 +199,17 @@ class LanguageProblem(EngineProblem):
             "optimizer.name": self.rule.name,
             "optimizer.lr": str(self.rule.lr),
             **{f"mesh.{axis}": size for axis, size in layout.mesh.items() if size > 1},
+            **{name: value for name, value in self._changes.items() if name != "trainable"},
         }
 
     def settings(self) -> dict[str, Any]:
         rule = asdict(self.rule)
         if rule["min_scale"] is None:
             del rule["min_scale"]  # Journals that lack it must still match.
+        del rule["state_dtype"]
         return {
             "the model's config": fingerprint(repr(self.placement.decoder.config)),
-            "the weights": int(jax.jit(checksum)(self._frozen)),
+            "the weights": int(jax.jit(checksum)(self._frozen())),
             "the training batches": fingerprint(self.batches),
             "the held-out batches": fingerprint(self.held_out),
             "the device": self.mesh.devices.flat[0].device_kind,
@@ -174,8 +235,12 @@ class LanguageProblem(EngineProblem):
 
     def start(self, selection: Selection, scoring: bool) -> tuple[TrainState, Params]:
         program = self._program(selection, scoring)
-        trained = start_trained(program.decoder.config, program.decoder.tuning, self._frozen, self.mesh)
-        return initial_state(trained, program.optimizer, self._options.seed, program.state), self._frozen
+        decoder, frozen = program.decoder, self._frozen()
+        if frozen:
+            trained = start_trained(decoder.config, decoder.tuning, frozen, self.mesh, self.seed)
+        else:
+            trained = self.weights.params(self.mesh)
+        return program.start(trained, self.seed), frozen
 
     def place(self, batch: Batch) -> Batch:
         return jax.device_put(batch, by_batch(self.mesh))
@@ -194,11 +259,17 @@ class LanguageProblem(EngineProblem):
             matrix, layer = self._places[name]
             yield name, found[matrix, layer], found[f"{matrix}_bias", layer]
 
-    @cached_property
     def _frozen(self) -> Params:
-        return self.weights.frozen(self.placement.decoder.tuning, self.mesh)
+        """The devices hold one form of the model at a time."""
+        tuning = self.placement.decoder.tuning
+        if (form := tuning.bits if tuning.frozen_dtype else 0) not in self._loaded:
+            self._loaded.clear()
+            self._loaded[form] = self.weights.frozen(tuning, self.mesh)
+        return self._loaded[form]
 
     def _decoder(self, selection: Selection) -> Decoder:
+        if not selection:
+            return self.placement.decoder
         tuning = sparse_tuning(self.weights.architecture, selection, self.weights.dtype)
         return replace(self.placement.decoder, tuning=tuning)
 
@@ -207,7 +278,7 @@ class LanguageProblem(EngineProblem):
         program = replace(self.placement, decoder=decoder).program(self.rule)
         if not scoring:
             return program
-        optimizer = summing_squares(_per_output)
+        optimizer = summing_gradients(_per_output, self.power)
         state = abstract_state(program.state.params, optimizer, self.mesh)
         step = make_train_step(
             LanguageModel().loss_fn(decoder), optimizer, self.mesh, state, self.placement.micro_batches
@@ -251,10 +322,11 @@ def _place(options: SearchOptions, weights: WeightSource, seq_len: int) -> Place
         # If even the least that can train in the first layer is too much, activations rule that layer out.
         if not options.memory_limit or memory.peak < int(options.memory_limit):
             return roomy
-    lean = {
-        name: value for name, value in (("remat", "full"), ("micro_batch_size", 1)) if shared[name] == "auto"
-    }
-    return placed(least_of(next(reversed(every)), every), **lean)
+    return placed(least_of(next(reversed(every)), every), **_lean(options))
+
+
+def _lean(options: SearchOptions) -> dict[str, Any]:
+    return {name: value for name, value in _LEAN.items() if getattr(options, name) == "auto"}
 
 
 def _token_metric(decoder: Decoder, metric: str) -> LossFn:

@@ -2,13 +2,25 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from edtrainer.models.tuning.selection import Rank, Selection, Unit
 
+# Options of `train`, by dotted name; and `trainable` as "all", for all weights.
+Options = Mapping[str, int | str]
 
-class Squares(NamedTuple):
-    """A unit's squared gradients, summed over a few batches. Zero for what was not differentiated."""
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to train. The selection is empty where the options say what trains."""
+
+    selection: Selection
+    options: Options = field(default_factory=dict)
+
+
+class Scores(NamedTuple):
+    """A unit's absolute or squared gradients over a few batches. Zero for what was not differentiated."""
 
     bias: float
     first_half: float
@@ -26,6 +38,24 @@ class Problem(Protocol):
     layers: Sequence[Sequence[str]]
     # For scanned layers: into how many runs, each with its own ranks, a selection may cut them.
     bands: int | None = None
+    # Of the gradients in a score: 1 suits Adam, whose steps ignore their size, and 2 suits SGD.
+    power: int = 2
+    # If it has variants: the layouts that they may have, the faster first, and its narrower optimizer states.
+    layouts: Sequence[Options] = ()
+    state_dtypes: Sequence[str] = ()
+    seed: int = 0
+    # The options of `train` that its selection file holds.
+    carried: Sequence[str] = ()
+    # How many weights train with no selection.
+    own_weights: int = 0
+
+    def variant(self, options: Options) -> "Problem":
+        """The same model and batches, trained with other options. With no `layouts` there are none."""
+        return self
+
+    def estimate(self) -> float:
+        """A low guess at the size of a variant with no selection, which compiles nothing."""
+        return 0
 
     def kind(self, name: str) -> str:
         """Within a band, units of one kind have one shape, and get one rank."""
@@ -34,9 +64,9 @@ class Problem(Protocol):
     def peak_bytes(self, selection: Selection) -> int: ...
 
     def scoring_bytes(self, selection: Selection) -> int:
-        """The size of the step that `squares` takes."""
+        """The size of the step that `scores` takes."""
 
-    def squares(self, selection: Selection) -> Mapping[str, Squares]: ...
+    def scores(self, selection: Selection) -> Mapping[str, Scores]: ...
 
     def trial(self, selection: Selection, steps: int) -> float:
         """The held-out metric, always from the same weights and batches. Not finite if it diverged."""

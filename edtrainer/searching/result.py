@@ -1,11 +1,25 @@
 """A search's trials, the rule that picks the winner, and the result."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from edtrainer.io.errors import RunFailed
 from edtrainer.models.tuning.selection import Selection
+from edtrainer.searching.problem import Options
+
+_WORDS = {
+    "trainable": "{} weights",
+    "lora.rank": "LoRA of rank {}",
+    "quantize": "frozen in {}",
+    "optimizer.state_dtype": "{} state",
+    "remat": "remat {}",
+}
+
+
+def way_of(options: Options) -> str:
+    return ", ".join(words.format(options[name]) for name, words in _WORDS.items() if name in options)
 
 
 @dataclass(frozen=True)
@@ -16,6 +30,16 @@ class Trial:
     steps: int
     # The metric on held-out data; None if the training diverged.
     value: float | None
+    # Where its options differ from those of the search. With no selection, they say what trains.
+    options: dict[str, int | str] = field(default_factory=dict)
+    # "random" or "lora", for a trial that the winner must be no worse than.
+    baseline: str | None = None
+
+    def describe(self) -> str:
+        units = [f"{len(self.selection):,} units from {name}" for name in [*self.selection][:1]]
+        return ", ".join(
+            filter(None, ["at random" * (self.baseline == "random"), *units, way_of(self.options)])
+        )
 
 
 @dataclass(frozen=True)
@@ -41,6 +65,8 @@ class Rule:
         near = [
             trial for trial in ranked if abs((trial.value or 0) - best) <= self.acceptable_diff * (1 + 1e-9)
         ]
+        bar = min((self.cost(trial.value or 0) for trial in ranked if trial.baseline), default=math.inf)
+        near = [trial for trial in near if self.cost(trial.value or 0) <= bar]
         return min(near, key=lambda trial: trial.peak_bytes)
 
 
@@ -60,6 +86,8 @@ class SearchResult:
     report: Path | None
     # For a language model, the options of `train` that `peak_bytes` depends on.
     train_options: dict[str, int | str]
+    # Those of the chosen trial.
+    options: dict[str, int | str] = field(default_factory=dict)
 
     def best_first(self) -> list[Trial]:
         """The longest trials first, and the best first among those of one length."""
@@ -69,4 +97,4 @@ class SearchResult:
         )
 
     def is_chosen(self, trial: Trial) -> bool:
-        return (trial.selection, trial.steps) == (self.selection, self.steps)
+        return (trial.selection, trial.options, trial.steps) == (self.selection, self.options, self.steps)

@@ -1,7 +1,7 @@
 """A whole search of one problem, and the files that it leaves."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -16,7 +16,7 @@ from edtrainer.searching.bench import Bench
 from edtrainer.searching.exhaustive import search_exhaustively
 from edtrainer.searching.guided import search_guided
 from edtrainer.searching.journal import open_journal
-from edtrainer.searching.problem import Problem
+from edtrainer.searching.problem import Options, Problem
 from edtrainer.searching.report import report_page
 from edtrainer.searching.result import Rule, SearchResult
 
@@ -52,7 +52,7 @@ def run_search(
     metric: str,
     outputs: Outputs | None = None,
     settings: Mapping[str, Any] | None = None,
-    train_options: Mapping[str, int | str] | None = None,
+    train_options: Callable[[Options], Options] | None = None,
     device_memory: float = math.inf,
 ) -> SearchResult:
     """`settings` is all that the problem's measurements depend on. `device_memory` bounds a limit of 0."""
@@ -66,7 +66,7 @@ def run_search(
         ) as journal:
             bench = Bench(problem, rule, limit or device_memory, journal)
             winner = method(bench, options.steps, options.budget)
-            untrained = bench.value(winner.selection, 0)
+            untrained = bench.variant(winner.options).value(winner.selection, 0)
     except KeyboardInterrupt:
         if outputs is None:
             raise
@@ -88,11 +88,15 @@ def run_search(
         bench.trials,
         outputs.selection if outputs else None,
         outputs.report if outputs else None,
-        dict(train_options or {}),
+        dict(train_options(winner.options)) if train_options else {},
+        winner.options,
     )
     if outputs:
         earlier = outputs.selection.read_bytes() if outputs.selection.exists() else b""
-        selection_file.write_selection(outputs.selection, winner.selection, problem.units, winner.peak_bytes)
+        carried = {name: value for name, value in result.train_options.items() if name in problem.carried}
+        selection_file.write_selection(
+            outputs.selection, winner.selection, problem.units, winner.peak_bytes, carried
+        )
         if earlier and earlier != outputs.selection.read_bytes():
             _keep_beside(outputs.selection, earlier)
         write_text(outputs.report, report_page(result, limit))

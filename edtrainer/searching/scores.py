@@ -1,5 +1,6 @@
-"""What guides the search: estimates of memory, and squared gradients taken in pieces that fit the limit."""
+"""What guides the search: estimates of memory, and gradients taken in pieces that fit the limit."""
 
+import copy
 import itertools
 import math
 
@@ -8,7 +9,7 @@ import numpy as np
 from edtrainer.io.errors import RunFailed
 from edtrainer.models.tuning.selection import Selection
 from edtrainer.searching.bench import Bench
-from edtrainer.searching.problem import Squares, least_of, offered_ranks, whole
+from edtrainer.searching.problem import Scores, least_of, offered_ranks, whole
 
 # A piece that turns out too large wastes a compile.
 _MARGIN = 0.9
@@ -31,6 +32,13 @@ class Estimates:
         self.learn(last)
         self.learn(first)
 
+    def with_int8_state(self, bench: Bench) -> "Estimates":
+        """Each moment then takes 1 byte in place of 4, of the 16 that a weight costs under Adam."""
+        narrow = copy.copy(self)
+        narrow._bench, narrow._overheads = bench, dict(self._overheads)
+        narrow.bytes_per_weight *= 10 / 16
+        return narrow
+
     def depth(self, selection: Selection) -> int:
         return min(self._depths[name] for name in selection)
 
@@ -50,13 +58,13 @@ class Estimates:
         return (peak_bytes - self.overhead(depth)) / self.bytes_per_weight
 
 
-def score_units(bench: Bench, estimates: Estimates) -> dict[str, Squares]:
+def score_units(bench: Bench, estimates: Estimates) -> dict[str, Scores]:
     """From the last layer back, until the activations leave no room."""
     layers, everything = bench.problem.layers, whole(bench.problem.units)
     sizes = [bench.weights(whole(layer)) for layer in layers]
     # Scoring keeps no optimizer state, which is half of what a weight costs under Adam.
     per_weight = estimates.bytes_per_weight / 2
-    scores: dict[str, Squares] = {}
+    scores: dict[str, Scores] = {}
     end = len(layers)
     while end:
         start = 0 if bench.fits(everything) and end == len(layers) else end - 1
@@ -83,12 +91,12 @@ def score_units(bench: Bench, estimates: Estimates) -> dict[str, Squares]:
     return scores
 
 
-def _score(bench: Bench, names: list[str]) -> dict[str, Squares]:
+def _score(bench: Bench, names: list[str]) -> dict[str, Scores]:
     if bench.scoring_peak(whole(names)) < bench.limit:
-        return bench.squares(whole(names))
+        return bench.scores(whole(names))
     if len(names) > 1:
         return _score(bench, names[len(names) // 2 :]) | _score(bench, names[: len(names) // 2])
     [name] = names
     parts = [{name: rank} for rank in offered_ranks(bench.problem.units[name])[1:]]
-    found = [bench.squares(part)[name] for part in parts if bench.scoring_peak(part) < bench.limit]
-    return {name: Squares(*map(max, zip(*found, strict=True)))} if found else {}
+    found = [bench.scores(part)[name] for part in parts if bench.scoring_peak(part) < bench.limit]
+    return {name: Scores(*map(max, zip(*found, strict=True)))} if found else {}

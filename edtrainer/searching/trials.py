@@ -23,7 +23,7 @@ from edtrainer.io.terminal import say
 from edtrainer.models.tuning.selection import Rank, Selection
 from edtrainer.planning.compiling import peak_bytes
 from edtrainer.planning.detect import detect_machine
-from edtrainer.searching.problem import Problem, Squares
+from edtrainer.searching.problem import Problem, Scores
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.sharding.mesh import platform_of
 
@@ -57,7 +57,7 @@ class _Trial(Tracker):
 
 
 class EngineProblem(Problem):
-    """The batches stay on the host. With `scoring`, a step has `summing_squares` as its optimizer."""
+    """The batches stay on the host. With `scoring`, a step has `summing_gradients` as its optimizer."""
 
     def __init__(self, mesh: Mesh, batches: Sequence[PyTree], held_out: Sequence[PyTree]) -> None:
         self.mesh, self.batches, self.held_out = mesh, batches, held_out
@@ -80,7 +80,7 @@ class EngineProblem(Problem):
 
     @abstractmethod
     def by_unit(self, selection: Selection, sums: PyTree) -> Iterable[tuple[str, np.ndarray, np.ndarray]]:
-        """Each unit's name, and from `summing_squares` the sums of its trained outputs and of its bias."""
+        """Each unit's name, and from `summing_gradients` the sums of its trained outputs and of its bias."""
 
     def report(self, state: TrainState, output: PyTree) -> StepReport:
         """Return the loop's report, given what a compiled step returned."""
@@ -96,15 +96,15 @@ class EngineProblem(Problem):
     def scoring_bytes(self, selection: Selection) -> int:
         return self._peak(selection, True)
 
-    def squares(self, selection: Selection) -> dict[str, Squares]:
+    def scores(self, selection: Selection) -> dict[str, Scores]:
         state, _ = self._run(selection, True, _SCORED_BATCHES)
         if state is None:
-            return dict.fromkeys(selection, Squares(math.nan, math.nan, math.nan))
+            return dict.fromkeys(selection, Scores(math.nan, math.nan, math.nan))
         squares = {}
         for name, weights, bias in self.by_unit(selection, jax.device_get(state.optimizer)):
             outputs = self.units[name].shape[-1]
             halves = np.split(weights, [outputs // 2 - selection[name].outputs(outputs).start])
-            squares[name] = Squares(*(float(part.sum()) for part in (bias, *halves)))
+            squares[name] = Scores(*(float(part.sum()) for part in (bias, *halves)))
         return squares
 
     def trial(self, selection: Selection, steps: int) -> float:
@@ -148,11 +148,11 @@ def _shapes(batch: PyTree) -> tuple:
     return tuple(map(np.shape, jax.tree.leaves(batch)))
 
 
-def summing_squares(per_output: Callable[[PyTree], PyTree]) -> optax.GradientTransformation:
-    """Leaves the weights alone, and adds up squared gradients. `per_output` sums each over its inputs."""
+def summing_gradients(per_output: Callable[[PyTree], PyTree], power: int = 2) -> optax.GradientTransformation:
+    """Add up a power of the gradients, and leave the weights alone. `per_output` sums over the inputs."""
 
     def summed(gradients: PyTree) -> PyTree:
-        return per_output(jax.tree.map(lambda gradient: gradient.astype("float32") ** 2, gradients))
+        return per_output(jax.tree.map(lambda gradient: abs(gradient.astype("float32")) ** power, gradients))
 
     def update(gradients: PyTree, sums: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         return optax.tree.zeros_like(gradients), optax.tree.add(sums, summed(gradients))

@@ -13,7 +13,7 @@ from edtrainer.models.tuning.tuning import stands_for
 from edtrainer.models.weights import Weight
 from edtrainer.optimizers.updates import OwnRates
 
-_ADAPTER_NAMES = {"lora_a": "lora_A", "lora_b": "lora_B"}
+_ADAPTER_NAMES = {"lora_a": "lora_A", "lora_b": "lora_B", "magnitude": "lora_magnitude_vector"}
 # For each array that trains, the names of each tensor in its stack.
 Names = dict[str, dict[Index, list[str]]]
 

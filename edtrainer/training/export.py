@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from edtrainer.data.markers import turn_end
 from edtrainer.io.files import replacing_files, write_files, writing
 from edtrainer.io.terminal import say, warn
-from edtrainer.models.hf.adapters import adapter_files, read_adapter
+from edtrainer.models.hf.adapters import adapter_files
 from edtrainer.models.hf.export import WEIGHT_FILES, load_carried, write_model
 from edtrainer.models.hf.merging import read_from_devices, read_merged
+from edtrainer.models.hf.peft_layout import read_adapter
 from edtrainer.models.weights import Params
 from edtrainer.pretrained.proof import Proof
 from edtrainer.pretrained.written_weights import WrittenWeights
@@ -26,7 +27,7 @@ def export_run(
     architecture, tuning = setup.source.architecture, setup.placement.decoder.tuning
     proof = Proof(architecture, tuning, setup.tokenizer, setup.data.shape != "lm", setup.options.cache_path)
     stored = read_from_devices(arrays)
-    adapter = read_adapter(architecture, tuning.lora, stored, tuning.tokens) if tuning.lora else {}
+    adapter = read_adapter(architecture, tuning, stored) if tuning.lora else {}
     read = read_merged(architecture.config, tuning, stored)
     written = WrittenWeights(architecture, read)
     with ExitStack() as stack:
@@ -46,7 +47,7 @@ def export_run(
     def finish() -> None:
         if tuning.lora:
             base = str(setup.record.adapter_base)
-            files = adapter_files(architecture, tuning.lora, base, adapter, config_files, tuning.tokens)
+            files = adapter_files(architecture, tuning, base, adapter, config_files)
             with replacing_files(run.adapter) as folder:
                 write_files(folder, files)
             say(proof.check_adapter(run.adapter, adapter))

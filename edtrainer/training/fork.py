@@ -83,7 +83,7 @@ class Parent:
         }
         for what, differs in {
             "config.json of the model is another": fork.model_settings != self.record.model_settings,
-            "trained weights (--lora.*, --quantize, --trainable) are others": fork.tuning
+            "trained weights (--lora.*, --quantize, --trainable, --freeze) are others": fork.tuning
             != self.record.tuning,
             "added tokens (--add-tokens) are others": now["add_tokens"] != before.get("add_tokens"),
             f"model is {before['model']}": now["model"] != before["model"],

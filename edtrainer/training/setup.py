@@ -201,7 +201,9 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
         objective.teacher = second
         settled.fill(option_values(objective))
         fine_tuning_lr = objective.learning_rate if options.init == "pretrained" else None
-        defaults = settled.options.optimizer.defaults(steps, fine_tuning_lr, bool(tuning.frozen_dtype))
+        defaults = settled.options.optimizer.defaults(
+            steps, fine_tuning_lr, bool(tuning.lora or tuning.parts)
+        )
         # A run that began without these goes on without.
         defaults |= settled.options.optimizer.lora_defaults() if tuning.lora and not past else {}
         options = settled.fill({f"optimizer.{name}": value for name, value in defaults.items()})

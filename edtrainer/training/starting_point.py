@@ -13,8 +13,6 @@ from edtrainer.engine.state import TrainState
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import remove_folder
 from edtrainer.models.decoder import Decoder
-from edtrainer.models.hf.adapters import Adapted
-from edtrainer.models.hf.loading import start_trained
 from edtrainer.models.weights import Params, Weight, abstract, random_params
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.runs.folder import RunFolder
@@ -30,17 +28,7 @@ def starting_arrays(source: ModelSource, decoder: Decoder, init: str, seed: int)
     config, tuning, mesh = decoder.config, decoder.tuning, decoder.mesh
     if init == "random":
         return lambda: (random_params(config, mesh, seed), {})
-    weights = source.weights()
-
-    def load() -> tuple[Params, Params]:
-        if not decoder.frozen:
-            return weights.params(mesh), {}
-        if tuning.lora and isinstance(weights, Adapted):
-            return weights.trained(tuning, mesh), weights.base.frozen(tuning, mesh)
-        frozen = weights.frozen(tuning, mesh)
-        return start_trained(config, tuning, frozen, mesh, seed), frozen
-
-    return load
+    return partial(source.weights().start, tuning, mesh, seed)
 
 
 @dataclass(frozen=True)

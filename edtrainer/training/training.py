@@ -21,7 +21,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.files import write_files
 from edtrainer.io.terminal import warn
 from edtrainer.loader.client import Loader, merge_cursors
-from edtrainer.models.hf.adapters import ADAPTER_CONFIG
+from edtrainer.models.hf.adapter_config import ADAPTER_CONFIG
 from edtrainer.models.hf.export import load_carried, save_carried
 from edtrainer.models.tuning.selection_file import recorded_peak
 from edtrainer.models.weights import Params
@@ -226,7 +226,7 @@ class Training:
         if searched and (peak := peak_bytes(step.memory_analysis(), platform)) > 1.02 * searched:
             warn(
                 f"this step peaks at {size(peak)} on each device, and {file} records {size(searched)}. "
-                "To use no more, pass the batch, remat and mesh options that the search printed."
+                "To use no more, keep the batch, remat and mesh options that the search had."
             )
 
     def _tracker(self) -> RunTracker:

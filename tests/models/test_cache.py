@@ -7,7 +7,8 @@ import pytest
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
 from edtrainer.models.kv_cache import abstract_cache, advance, empty_cache
-from edtrainer.models.tuning.tuning import Lora, Tuning
+from edtrainer.models.layers.lora import Lora
+from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.models.weights import abstract_params
 from tests.helpers import TINY, architecture, mesh_of, noisy_params
 

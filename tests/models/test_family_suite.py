@@ -14,12 +14,14 @@ import edtrainer
 from edtrainer.io.files import write_files
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
-from edtrainer.models.hf.adapters import adapter_files, read_adapter
+from edtrainer.models.hf.adapters import adapter_files
 from edtrainer.models.hf.export import write_model
 from edtrainer.models.hf.merging import read_merged
-from edtrainer.models.hf.units import find_targets
+from edtrainer.models.hf.peft_layout import read_adapter
+from edtrainer.models.hf.units import adaptable, find_targets
 from edtrainer.models.kv_cache import advance, empty_cache
-from edtrainer.models.tuning.tuning import Lora, Tuning
+from edtrainer.models.layers.lora import Lora
+from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.objectives.policy import Policy
 from edtrainer.planning.layouts import mesh_problem
@@ -172,7 +174,9 @@ def test_an_adapter_and_qlora_match_peft_on_the_same_weights(tiny, tmp_path):
     import torch
 
     architecture, mesh, random = tiny.source.architecture, mesh_of(), np.random.default_rng(0)
-    config, lora = architecture.config, Lora(3, 5.0, find_targets(architecture, ["all-linear"]))
+    config = architecture.config
+    routed = ["experts", adaptable(architecture)["router"]] if "router" in architecture.weights else []
+    lora = Lora(3, 5.0, find_targets(architecture, ["all-linear", *routed]))
     decoder = Decoder(config, mesh, tuning=Tuning("float32", 4 if tiny.name in EVERY_BLOCK else None, lora))
     frozen = jax.device_get(tiny.source.weights().frozen(decoder.tuning, mesh))
     trained = {name: random.normal(0, 0.1, w.shape).astype("float32") for name, w in decoder.trained.items()}
@@ -184,8 +188,8 @@ def test_an_adapter_and_qlora_match_peft_on_the_same_weights(tiny, tmp_path):
     base = tiny.export(
         tmp_path / "base", read_merged(config, replace(decoder.tuning, lora=None), reader(frozen))
     )
-    tensors = read_adapter(architecture, lora, reader(trained))
-    write_files(tmp_path, adapter_files(architecture, lora, str(tmp_path / "base"), tensors))
+    tensors = read_adapter(architecture, decoder.tuning, reader(trained))
+    write_files(tmp_path, adapter_files(architecture, decoder.tuning, str(tmp_path / "base"), tensors))
     adapted = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True).eval()
     with torch.no_grad():
         ids = torch.tensor(BATCH["tokens"][:1, :20]).long()
@@ -196,11 +200,12 @@ def test_an_adapter_and_qlora_match_peft_on_the_same_weights(tiny, tmp_path):
     (logits, _, gradients), (expected, loss) = ours(decoder, trained, frozen), theirs(adapted, tiny)
     assert_close(logits, expected)
     loss.backward()
-    got = read_adapter(architecture, lora, reader(gradients))
+    got = read_adapter(architecture, decoder.tuning, reader(gradients))
     wanted = {n.replace(".default", ""): p.grad for n, p in adapted.named_parameters() if p.requires_grad}
     assert got.keys() == wanted.keys()
     for name, gradient in got.items():
-        assert_close(gradient, wanted[name], name)
+        # PEFT would also train the blocks between the experts' gate and up, which we hold at 0.
+        assert_close(gradient, wanted[name] * (tensors[name] != 0), name)
 
 
 def test_the_config_reads_the_same_as_saved_and_is_planned_or_refused_by_axis(tiny, tmp_path, capsys):

@@ -6,7 +6,8 @@ import pytest
 
 from edtrainer.io.errors import UserError
 from edtrainer.models.families import read_architecture
-from edtrainer.models.tuning.tuning import Lora, Tuning
+from edtrainer.models.layers.lora import Lora
+from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.models.weights import random_params
 from edtrainer.planning.chips import parse_topology
 from edtrainer.planning.layouts import Constraints, rank_layouts

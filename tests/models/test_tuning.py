@@ -9,9 +9,10 @@ from edtrainer.models.families import read_architecture
 from edtrainer.models.hf.loading import WeightSource, start_trained
 from edtrainer.models.hf.merging import read_from_devices, read_merged
 from edtrainer.models.hf.units import find_targets, sparse_tuning, target_names, units
+from edtrainer.models.layers.lora import Lora
 from edtrainer.models.tuning.quantization import LEVELS, dequantize, quantize
 from edtrainer.models.tuning.selection import Rank
-from edtrainer.models.tuning.tuning import Lora, Tuning, part_corner, stands_for
+from edtrainer.models.tuning.tuning import Tuning, part_corner, stands_for
 from edtrainer.objectives.language_model import LanguageModel
 from edtrainer.objectives.program import train_program
 from edtrainer.optimizers.rule import UpdateRule

@@ -5,8 +5,9 @@ from edtrainer.config.load import load_options
 from edtrainer.config.training import TrainOptions
 from edtrainer.io.errors import UserError
 from edtrainer.models.hf.naming import Naming
+from edtrainer.models.layers.lora import Lora
 from edtrainer.models.tuning.selection import Rank
-from edtrainer.models.tuning.tuning import Lora, Tuning
+from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.optimizers.updates import ParameterKind, build_optimizer
 from edtrainer.training.by_name import own_rates
 from tests.helpers import architecture

@@ -11,7 +11,8 @@ import pytest
 import edtrainer
 from benchmarks.compiled import laid_out, recipe
 from benchmarks.hlo import logit_rows, read_step
-from edtrainer.models.tuning.tuning import Lora, Tuning
+from edtrainer.models.layers.lora import Lora
+from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.planning.chips import parse_topology
 from edtrainer.planning.compiling import compile_apart
 from edtrainer.planning.memory import estimate_memory

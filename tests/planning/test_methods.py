@@ -11,9 +11,10 @@ from edtrainer.kernels.choice import Kernels
 from edtrainer.kernels.reference import reference_attention
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.hf.units import units
+from edtrainer.models.layers.lora import Lora
 from edtrainer.models.tuning.selection import Rank
 from edtrainer.models.tuning.selection_file import write_selection
-from edtrainer.models.tuning.tuning import Lora, Tuning
+from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.objectives.program import train_program
 from edtrainer.objectives.registry import find_objective
 from edtrainer.optimizers.rule import UpdateRule

@@ -13,8 +13,10 @@ from edtrainer.config.load import load_options
 from edtrainer.config.training import TrainOptions
 from edtrainer.io.files import default_cache_path, write_files
 from edtrainer.io.hub import locate
-from edtrainer.models.hf.adapters import ADAPTER_CONFIG, AdapterConfig, adapter_files
-from edtrainer.models.tuning.tuning import Lora
+from edtrainer.models.hf.adapter_config import ADAPTER_CONFIG, AdapterConfig
+from edtrainer.models.hf.adapters import adapter_files
+from edtrainer.models.layers.lora import Lora
+from edtrainer.models.tuning.tuning import Tuning
 from tests.data.stand_ins import COMMIT, Hub, serving
 from tests.helpers import architecture, write_weights
 from tests.pretrained.model_hub import TOKEN, ModelHub
@@ -101,7 +103,10 @@ def test_a_revision_becomes_part_of_the_hub_id(tmp_path):
         with pytest.raises(edtrainer.UserError, match="revision is for a Hub id"):
             load_options(TrainOptions, None, given | wrong)
 
-    write_files(tmp_path, adapter_files(architecture(), Lora(2, 4.0, ("query",)), options.model, {}))
+    write_files(
+        tmp_path,
+        adapter_files(architecture(), Tuning("float32", lora=Lora(2, 4.0, ("query",))), options.model, {}),
+    )
     written = json.loads((tmp_path / ADAPTER_CONFIG).read_text())
     assert (written["base_model_name_or_path"], written["revision"]) == ("a/b", "v2")
     assert AdapterConfig(tmp_path).base == "a/b@v2"

@@ -6,7 +6,7 @@ import numpy as np
 
 from edtrainer.config.search import MethodOptions
 from edtrainer.models.tuning.selection import Unit
-from edtrainer.searching.problem import Squares
+from edtrainer.searching.problem import Scores
 from edtrainer.searching.run import run_search
 
 
@@ -17,7 +17,7 @@ def search(problem, metric="mse", outputs=None, settings=None, **options):
 class Network:
     """Learns a teacher's outputs, from the teacher's weights with some layers disturbed."""
 
-    bands = None
+    bands, power, layouts, own_weights, carried = None, 2, (), 0, ()
 
     def __init__(self, seed, widths=(6, 12, 16, 12, 8, 4)):
         random = np.random.default_rng(seed)
@@ -44,13 +44,13 @@ class Network:
     def scoring_bytes(self, selection):
         return self.peak_bytes(selection, per_weight=8)
 
-    def squares(self, selection):
+    def scores(self, selection):
         self.calls.append(("squares", selection))
         gradients = zip(*(self._gradients(self.start, *batch) for batch in self.batches[:4]), strict=True)
         sums = {}
         for name, layer, mask in zip(self.units, gradients, self._masks(selection), strict=True):
             squares, half = np.square(layer).sum(0) * mask, mask.shape[1] // 2
-            sums[name] = Squares(squares[-1].sum(), squares[:-1, :half].sum(), squares[:-1, half:].sum())
+            sums[name] = Scores(squares[-1].sum(), squares[:-1, :half].sum(), squares[:-1, half:].sum())
         return {name: sums[name] for name in selection}
 
     def trial(self, selection, steps):

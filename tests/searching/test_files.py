@@ -54,13 +54,12 @@ def test_an_interrupted_search_repeats_nothing_and_ends_the_same(outputs, mode):
 
 def test_the_command_prints_every_trial_and_what_to_run_next(tmp_path, monkeypatch, capsys):
     result = search(Network(0, SMALL), outputs=Outputs.at(str(tmp_path / "it's $HOME.json")), memory_limit=0)
-    result.train_options["seq_len"] = 64
     monkeypatch.setattr("edtrainer.jobs.search.search", lambda config: result)
     command.run(None, {}, as_json=False)
     _, *rows, _, _, following = capsys.readouterr().out.splitlines()
     assert len(rows) == len(result.trials)
     assert [row.split()[2] for row in rows if row.startswith("*")] == [f"{result.value:.4f}"]
-    assert shlex.split(following)[3:7] == ["--trainable", str(result.out), "--seq-len", "64"]
+    assert shlex.split(following)[3:6] == ["--trainable", str(result.out), "--model"]
 
 
 def test_a_damaged_line_is_measured_again(outputs, capsys):

@@ -82,7 +82,7 @@ def test_scores_and_metrics_are_those_of_a_linear_model_on_paper(strategy):
     [name] = problem.units
     delta = weight[:, None] * error / devices
     expected = [3 * np.square(delta.sum(0)).sum(), 0, 3 * np.square(x.T @ delta[:, 2:]).sum()]
-    np.testing.assert_allclose(problem.squares({name: Rank.LOWER_1_2_PART})[name], expected, rtol=1e-4)
+    np.testing.assert_allclose(problem.scores({name: Rank.LOWER_1_2_PART})[name], expected, rtol=1e-4)
     assert problem.trial({name: Rank.ALL}, 0) == pytest.approx(np.average(abs(error).mean(1), weights=weight))
     assert np.isnan(problem.trial({name: Rank.ALL}, 3))
 

@@ -13,6 +13,7 @@ from edtrainer.models.decoder import Decoder
 from edtrainer.models.hf.export import write_model
 from edtrainer.models.hf.merging import read_from_devices
 from edtrainer.models.tuning.selection import Rank
+from edtrainer.models.tuning.selection_file import write_selection
 from edtrainer.pretrained.source import ModelSource
 from edtrainer.searching.language_model import LanguageProblem, _place
 from tests.helpers import (
@@ -64,21 +65,21 @@ def plain_logits(params, batch):
     )
 
 
-def test_scores_are_the_whole_models_squared_gradients(options, params):
+def test_scores_are_the_whole_models_absolute_gradients(options, params):
     def loss(params, batch):
         chosen = jax.nn.log_softmax(plain_logits(params, batch)) * jax.nn.one_hot(batch["targets"], 264)
         return -(chosen.sum(-1) * batch["weights"]).sum() / batch["weights"].sum()
 
     batches, gradient = [packed_batch(0), packed_batch(1)], jax.jit(jax.grad(loss))
-    squares = jax.tree.map(lambda *each: np.square(each).sum(0), *(gradient(params, b) for b in batches))
-    value, up, head = squares["value"][0], squares["up"][1], squares["head"]
+    sums = jax.tree.map(lambda *each: np.abs(each).sum(0), *(gradient(params, b) for b in batches))
+    value, up, head = sums["value"][0], sums["up"][1], sums["head"]
     cases = {
-        "model.layers.0.self_attn.q_proj": (Rank.ONLY_BIAS, [squares["query_bias"][0], 0, 0]),
-        "model.layers.0.self_attn.v_proj": (Rank.ALL, [squares["value_bias"][0], value[:8], value[8:]]),
+        "model.layers.0.self_attn.q_proj": (Rank.ONLY_BIAS, [sums["query_bias"][0], 0, 0]),
+        "model.layers.0.self_attn.v_proj": (Rank.ALL, [sums["value_bias"][0], value[:8], value[8:]]),
         "model.layers.1.mlp.up_proj": (Rank.LOWER_1_2_PART, [0, 0, up[24:]]),
         "lm_head": (Rank.UP_1_2_PART, [0, head[:132], 0]),
     }
-    found = problem_of(options, "cross_entropy", batches).squares(
+    found = problem_of(options, "cross_entropy", batches).scores(
         {name: rank for name, (rank, _) in cases.items()}
     )
     for name, (_, expected) in cases.items():
@@ -112,6 +113,7 @@ def test_train_reproduces_the_chosen_trial(options, tmp_path, capsys):
                 *shared,
                 f"--out={out}",
                 "--trials=1",
+                "--candidates=layers",
                 "--memory-limit=0",
                 "--json",
             ]
@@ -125,6 +127,57 @@ def test_train_reproduces_the_chosen_trial(options, tmp_path, capsys):
     assert main(["train", *shared, *layout, f"--trainable={out}", f"--out={tmp_path / 'run'}"]) == 0
     assert records(tmp_path / "run", "eval")[-1]["loss"] == pytest.approx(found["value"], rel=1e-5)
     assert "peaks at" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_baselines_reach_the_last_round_and_the_file_alone_gives_any_trial(options, tmp_path, capsys):
+    layout = {"batch_size": 8, "optimizer": {"lr": 0.01}, "remat": "full", "micro_batch_size": 1}
+    limit = 0.85 * problem_of(options | layout, "mse", [packed_batch(0)]).variant(
+        {"trainable": "all"}
+    ).peak_bytes({})
+    found = edtrainer.search(
+        **options | layout, memory_limit=int(limit), trials=5, out=tmp_path / "found.json"
+    )
+    baselines = [trial for trial in found.trials if trial.baseline]
+    assert [(trial.baseline, trial.steps) for trial in baselines] == [("lora", 4), ("random", 4)]
+    assert len(found.trials) <= 5 and max(trial.peak_bytes for trial in found.trials) < limit
+    assert found.value <= min(trial.value for trial in baselines)
+    assert "LoRA of rank" in found.report.read_text()
+
+    shared = {name: options[name] for name in ("model", "tokenizer", "data", "eval_data", "steps")}
+    problem, lora = problem_of(options | layout, "cross_entropy", [packed_batch(0)]), baselines[0]
+    carried = problem.variant(lora.options).train_options()
+    write_selection(tmp_path / "lora.json", {}, problem.units, lora.peak_bytes, carried)
+    for name, value in ("found", found.value), ("lora", lora.value):
+        run = edtrainer.train(**shared, trainable=tmp_path / f"{name}.json", out=tmp_path / name)
+        assert run.eval_loss == pytest.approx(value, rel=1e-4)
+    assert run.adapter and "peaks at" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("trainable", "carried", "given", "expected"),
+    [
+        ("all", {"optimizer.state_dtype": "int8"}, {}, "int8"),
+        ("all", {"optimizer.state_dtype": "int8"}, {"optimizer.state_dtype": "bfloat16"}, "bfloat16"),
+        ("all", {"callbacks": "evil.py:run"}, {}, "cannot set 'callbacks'"),
+        ("all", {}, {"lora.rank": 2}, "Keep one"),
+        ("lora", {}, {}, "give no lora.rank"),
+    ],
+)
+def test_a_files_options_lie_beneath_the_commands(options, tmp_path, trainable, carried, given, expected):
+    content = {"format": "edtrainer-trainable", "version": 2, "options": carried, "trainable": trainable}
+    (file := tmp_path / "found.json").write_text(json.dumps(content))
+    planning = {
+        "model": options["model"],
+        "trainable": file,
+        "topology": "h100-1",
+        "out": tmp_path / "plan.yaml",
+    }
+    if " " in expected:
+        with pytest.raises(edtrainer.UserError, match=expected):
+            edtrainer.plan(**planning, **given)
+    else:
+        assert f"state_dtype: {expected}" in edtrainer.plan(**planning, **given).config.read_text()
 
 
 def test_a_search_needs_held_out_data(options):

@@ -8,7 +8,7 @@ import pytest
 from edtrainer import RunFailed, UserError
 from edtrainer.models.tuning.selection import Rank, Unit
 from edtrainer.searching import knapsack
-from edtrainer.searching.problem import Squares, offered_ranks, total_weights, whole
+from edtrainer.searching.problem import Scores, offered_ranks, total_weights, whole
 from edtrainer.searching.result import Rule, Trial
 from tests.searching.problems import Network, search
 
@@ -138,7 +138,7 @@ def test_the_race_halves_the_field_and_doubles_the_steps():
 @pytest.mark.parametrize("seed", range(3))
 def test_the_knapsack_equals_brute_force_at_every_capacity(seed):
     random, problem = np.random.default_rng(seed), Network(seed, (3, 7, 1, 5, 4))
-    scores = {name: Squares(*random.exponential(size=3)) for name in problem.units}
+    scores = {name: Scores(*random.exponential(size=3)) for name in problem.units}
     scores["dense1"] = scores["dense1"]._replace(first_half=0)  # It has one output.
 
     def measured(selection):
@@ -159,7 +159,7 @@ def test_scanned_layers_get_few_stretches_at_any_depth_of_model():
     random, problem = np.random.default_rng(0), Network(0)
     problem.layers, problem.bands = [[f"{layer}.{kind}" for kind in "qkvo"] for layer in range(80)], 3
     problem.units = {name: Unit((64, 32), False) for layer in problem.layers for name in layer}
-    scores = {name: Squares(0, *random.exponential(size=2)) for name in problem.units}
+    scores = {name: Scores(0, *random.exponential(size=2)) for name in problem.units}
     for packing in knapsack.front(problem, scores, 9)[1::7]:
         selection = packing.selection()
         patterns = [[selection.get(name) for name in layer] for layer in problem.layers]

@@ -1,7 +1,7 @@
 """Read and write LoRA adapters in PEFT's format."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 
 import jax
@@ -10,68 +10,29 @@ import safetensors.numpy
 from jax.sharding import Mesh
 
 from edtrainer.io.errors import UserError
-from edtrainer.io.hub import is_hub_id, split_revision
 from edtrainer.models.families import Architecture
+from edtrainer.models.hf.adapter_config import ADAPTER_CONFIG, MERGE_IT, TOKENS, AdapterConfig, adapter_config
 from edtrainer.models.hf.export import json_bytes
 from edtrainer.models.hf.loading import Index, Tensors, WeightSource
-from edtrainer.models.hf.naming import ReadTensor
+from edtrainer.models.hf.naming import Naming
+from edtrainer.models.hf.peft_layout import PREFIX, expert_factors, fused_experts, head_module, places
 from edtrainer.models.hf.tensor_files import DTYPES, Safetensors
-from edtrainer.models.hf.units import adaptable, peft_targets
-from edtrainer.models.settings import Settings, read_json
-from edtrainer.models.tuning.tuning import TABLES, Lora, Tuning, stands_for
+from edtrainer.models.hf.units import adaptable, is_parameter
+from edtrainer.models.layers.lora import Lora, magnitudes
+from edtrainer.models.tuning.tuning import TABLES, Tuning, stands_for
 from edtrainer.models.weights import Params
 
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_TOKENS = "trainable_token_indices"
-_SCORING, _SCORE = "SEQ_CLS", ("score.all", ())
-# The tensors show which modules have an adapter; the rest matters only beside a setting that is refused.
-_NO_EFFECT = {
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
-    *("inference_mode", "task_type", "auto_mapping", "peft_version", "lora_dropout", "ensure_weight_tying"),
-    *("qalora_group_size", "megatron_core", "eva_config", "runtime_config"),
-}
+_SCORE = "score.all", ()
 
 
-class AdapterConfig:
-    def __init__(self, folder: Path) -> None:
-        path = folder / ADAPTER_CONFIG
-        settings = Settings(read_json(path), str(path))
-        settings.choice("peft_type", ["LORA"], "LORA")
-        settings.choice("bias", ["none"], "none")
-        # The other ways to start also change the base model's weights.
-        settings.choice("init_lora_weights", [True, False, "gaussian", "orthogonal", "eva"], True)
-        self.base, self.rank = settings.get("base_model_name_or_path"), settings.count("r", 8)
-        if not isinstance(self.base, str) or not self.base:
-            settings.invalid("base_model_name_or_path", "the Hub id or the folder of the adapter's model")
-        is_stabilised = settings.switch("use_rslora", False)
-        self.alpha = settings.number("lora_alpha", 8) * (math.sqrt(self.rank) if is_stabilised else 1)
-        if (revision := settings.get("revision")) and is_hub_id(self.base):
-            self.base += f"@{revision}"
-        self.tokens = _read_tokens(settings)
-        self.has_score_head = settings.get("task_type") == _SCORING
-        # PEFT lists both names that such a head may have.
-        if self.has_score_head and not set(map(str, settings.get("modules_to_save", []))) <= {
-            "score",
-            "classifier",
-        }:
-            settings.refuse(
-                "modules_to_save", "Merge the adapter with PEFT (merge_and_unload), and give that model."
-            )
-        for name in settings.unread():
-            if name not in _NO_EFFECT and settings.get(name):
-                settings.refuse(name, "Merge the adapter with PEFT (merge_and_unload), and give that model.")
-
-
-def _read_tokens(settings: Settings) -> tuple[int, ...]:
-    """The tokens whose rows the adapter holds, in the order of those rows."""
-    value = settings.get(_TOKENS, [])
-    lists = list(value.values()) if isinstance(value, dict) and value else [value]
-    ids = lists[0]
-    are_ids = isinstance(ids, list) and all(type(token) is int and 0 <= token < 2**24 for token in ids)
-    if not are_ids or len(set(ids)) < len(ids) or any(other != ids for other in lists):
-        settings.invalid(_TOKENS, "a list of distinct token ids, the same for each layer")
-    return tuple(ids)
+def saved_vocabulary(folder: Path, architecture: Architecture) -> int:
+    """Count the rows of an embedding or a head that the adapter holds whole; 0 if it has neither."""
+    headers = Safetensors([path]).headers if (path := folder / ADAPTER_WEIGHTS).exists() else {}
+    names = (
+        f"{PREFIX}{architecture.module(name, ())}.weight" for name in TABLES & architecture.weights.keys()
+    )
+    return max((rows for name in names if name in headers for rows in headers[name][0][:1]), default=0)
 
 
 class Adapted(WeightSource):
@@ -84,17 +45,25 @@ class Adapted(WeightSource):
                 f"{folder}: no {ADAPTER_WEIGHTS} here. Pickled adapters (.bin) can run code when read: save "
                 "it again with PEFT's save_pretrained."
             )
-        self._files, config = Safetensors([folder / ADAPTER_WEIGHTS]), AdapterConfig(folder)
-        possible = Lora(config.rank, config.alpha, tuple(adaptable(self.architecture)))
-        tensors = _tensors(self.architecture, possible, config.tokens)
-        self._names = {at: name for name, at in tensors if name in self._files.headers}
-        used = {key.partition(".")[0] for key, _ in self._names}
-        self.lora = Lora(config.rank, config.alpha, tuple(name for name in possible.targets if name in used))
-        self._tokens, self._needs_head = config.tokens, config.has_score_head
-        self._weights = Tuning("float32", lora=self.lora, tokens=config.tokens).trained(
-            self.architecture.config
+        self._folder, self._files = folder, Safetensors([folder / ADAPTER_WEIGHTS])
+        self._config = config = AdapterConfig(folder)
+        # All of a layer's experts share two tensors.
+        self._read = lru_cache(2)(lambda name: self._files.read(name).astype(np.float32))
+        headers, naming = self._files.headers, Naming.in_memory(self.architecture)
+        self._naming = naming.prefixed(PREFIX)
+        self._places = {name: place for name, place in places(self.architecture).items() if name in headers}
+        self._names = {place[:2]: name for name, place in self._places.items()}
+        self._fused = dict(self._find_fused())
+        saved = [name for name in self._naming.sources if name in headers and name not in self._places]
+        self._saved = {(name, at[:1]) for tensor in saved for name, at in self._naming.sources[tensor]}
+        used = {stands_for(key) for key, _ in self._names if ".lora_" in key} | {n for n, _ in self._fused}
+        used |= {name for name in self.architecture.weights if "experts_" in name and _has_experts(used)}
+        targets = tuple(name for name in adaptable(self.architecture) if name in used)
+        self.lora = Lora(config.rank, config.alpha, targets, dora=config.dora)
+        self.tuning = Tuning(
+            "float32", lora=self.lora, tokens=config.tokens, whole=self._naming.layers_of(saved)
         )
-        if problems := sorted(self._problems()):
+        if problems := sorted(self._problems(saved)):
             raise UserError(
                 f"{folder}: this is not a plain LoRA adapter for the layers of {config.base}: "
                 f"{'; '.join(problems[:3])}.\nCheck base_model_name_or_path in {ADAPTER_CONFIG}; or merge "
@@ -103,112 +72,159 @@ class Adapted(WeightSource):
 
     def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
         if name == "score" and _SCORE in self._names:
-            return self.adapter_tensor(*_SCORE)[part]
+            return self._array(*_SCORE)[part]
+        if (name, index[:1]) in self._saved:
+            return self._naming.read(self._files, name, index, part).astype(np.float32)
+        arrays, (rows, columns) = self._adapter(name, index), (*part, slice(None), slice(None))[:2]
+        if arrays and self.lora.dora:  # A norm needs all of an output's weights.
+            return self.lora.merged(self.base.tensor(name, index), arrays, name)[part]
         tensor = self.base.tensor(name, index, part).astype(np.float32)
         if (f"{name}.rows", ()) in self._names:
-            rows, columns = (*part, slice(None), slice(None))[:2]
             ids = range(self.architecture.config.vocab)[rows]
-            for token, row in zip(self._tokens, self.adapter_tensor(f"{name}.rows", ()), strict=True):
+            for token, row in zip(self._config.tokens, self._array(f"{name}.rows", ()), strict=True):
                 if token in ids:
                     tensor[ids.index(token)] = row[columns]
-        if name not in self.lora.targets:
-            return tensor
-        outputs, inputs = part or (slice(None), slice(None))
-        a, b = (self.adapter_tensor(f"{name}.lora_{side}", index) for side in "ab")
-        return tensor + self.lora.scale * (b[outputs] @ a[:, inputs])
+        cut = {key: each[rows] if key.endswith("b") else each[:, columns] for key, each in arrays.items()}
+        return self.lora.merged(tensor, cut, name)
 
     def carried(self) -> Tensors:
         return self.base.carried()
 
-    def trained(self, tuning: Tuning, mesh: Mesh) -> Params:
-        """The adapter's own arrays, to train them further. `tuning` may add tokens to it."""
+    def start(self, tuning: Tuning, mesh: Mesh, seed: int = 0) -> tuple[Params, Params]:
+        """With LoRA, the adapter's own arrays train further. `tuning` may add tokens to it."""
+        if not tuning.lora:
+            return super().start(tuning, mesh, seed)
         arrays: Params = {}
         for key, weight in tuning.trained(self.architecture.config).items():
-            if weight.layers:
-                stack = np.stack([self.adapter_tensor(key, (at,)) for at in range(len(weight.layers))])
-            else:
-                stack = self.tensor(stands_for(key), ())[
-                    list(tuning.tokens) if key.endswith(".rows") else ...
-                ]
+            stack, layers = (
+                np.zeros(weight.shape, np.float32),
+                self.architecture.weights[stands_for(key)].layers,
+            )
+            for at in np.ndindex(weight.shape[: weight.stacked]):
+                index = (layers.index(weight.layers[at[0]]), *at[1:]) if at else ()
+                if (found := self._trained(tuning, key, index)) is not None:
+                    if found.shape != stack[at].shape:
+                        raise UserError(
+                            f"{self._folder}: its experts' gate and up share one adapter of twice the rank, "
+                            "which cannot train further here. Merge it first, with `edtrainer export`."
+                        )
+                    stack[at] = found
             arrays[key] = jax.make_array_from_callback(stack.shape, weight.sharding(mesh), stack.__getitem__)
-        return arrays
+        return arrays, self.base.frozen(tuning, mesh)
 
-    def adapter_tensor(self, key: str, index: Index) -> np.ndarray:
-        # With both sides zero, a layer that has no adapter gets no gradient either, and stays as it is.
-        if (key, index) not in self._names:
-            return np.zeros(self._weights[key].shape[1:], np.float32)
-        return self._files.read(self._names[key, index]).astype(np.float32)
+    def _trained(self, tuning: Tuning, key: str, index: Index) -> np.ndarray | None:
+        """With both sides zero, a layer that has no adapter gets no gradient either."""
+        name, _, form = key.partition(".")
+        if form in ("", "all", "rows"):
+            return self.tensor(name, index)[list(tuning.tokens) if form == "rows" else ...]
+        arrays = self._adapter(name, index)
+        return (
+            magnitudes(self.tensor(name, index), name)
+            if form == "magnitude" and not arrays
+            else arrays.get(key)
+        )
 
-    def _problems(self) -> Iterator[str]:
-        headers = self._files.headers
-        yield from (f"{name} has no place in the model" for name in headers.keys() - self._names.values())
-        for (key, index), name in self._names.items():
-            shape, expected = headers[name][0], self._weights[key].shape[len(index) :]
-            if shape != expected or str(headers[name][1]) not in DTYPES:
-                yield f"{name} is {headers[name][1]} of shape {shape}, not floats of shape {expected}"
-            if index and any((key[:-1] + side, index) not in self._names for side in "ab"):
-                yield f"{name} lacks its other half"
-        if self._tokens and not any(key.endswith(".rows") for key, _ in self._names):
-            yield f"it has {_TOKENS}, but not their rows"
-        if self._needs_head and _SCORE not in self._names:
+    def _adapter(self, name: str, index: Index) -> dict[str, np.ndarray]:
+        keys = f"{name}.lora_a", f"{name}.lora_b", f"{name}.magnitude"
+        if stem := self._fused.get((name, index[:1])):
+            a, b = (self._read(f"{stem}.lora_{side}.weight") for side in "AB")
+            return dict(
+                zip(
+                    keys,
+                    expert_factors(self.architecture, name, index[1], a, b, self.lora.rank),
+                    strict=False,
+                )
+            )
+        return {key: self._array(key, index) for key in keys if (key, index) in self._names}
+
+    def _array(self, key: str, index: Index) -> np.ndarray:
+        name = self._names[key, index]
+        return self._read(name).T if self._places[name].transposed else self._read(name)
+
+    def _find_fused(self) -> Iterator[tuple[tuple[str, Index], str]]:
+        headers, stems = self._files.headers, fused_experts(self.architecture)
+        has_down = any(name.endswith("down_proj") for name in self._config.parameters)
+        for stem, (names, at) in stems.items():
+            # With one parameter, PEFT's one wrapper is the outer.
+            names = names if has_down else stems.get(f"{stem}.base_layer", ([],))[0]
+            if {f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"} <= headers.keys():
+                yield from (((name, (at,)), stem) for name in names)
+
+    def _problems(self, saved: list[str]) -> Iterator[str]:
+        headers, config, weights = self._files.headers, self._config, self.architecture.weights
+        shapes = {name: self._naming.shape(name) for name in saved} | dict(self._fused_shapes())
+        trained = Tuning("float32", lora=self.lora, tokens=config.tokens).trained(self.architecture.config)
+        for name, (key, index, transposed) in self._places.items():
+            if key in trained:
+                shapes[name] = trained[key].shape[len(index) :][:: -1 if transposed else 1]
+            needed = ("lora_a", "lora_b", *["magnitude"] * config.dora) if ".lora_" in key else ()
+            if any((f"{stands_for(key)}.{form}", index) not in self._names for form in needed):
+                yield f"{name} lacks its other half{', or its magnitudes' * config.dora}"
+        # PEFT keeps a copy of each table that has an adapter.
+        tables = {f"{PREFIX}{self.architecture.module(n, ())}": n for n in TABLES & weights.keys()}
+        tables |= {PREFIX + head: "embedding"} if (head := head_module(self.architecture)) else {}
+        for module, name in tables.items():
+            if (copy := f"{module}.base_layer.weight") in headers:
+                shapes[copy], own = weights[name].shape, self.base.tensor(name, ()).astype(np.float32)
+                if headers[copy][0] == own.shape and not np.allclose(self._read(copy), own, 1e-2, 1e-4):
+                    yield f"{copy} is not the model's"
+        if head and (tied := f"{PREFIX}{head}.weight") in headers:
+            shapes[tied] = weights["embedding"].shape
+        yield from (f"{name} has no place in the model" for name in headers.keys() - shapes.keys())
+        for name, expected in shapes.items():
+            shape, dtype = headers[name][:2]
+            if shape != expected or str(dtype) not in DTYPES:
+                yield f"{name} is {dtype} of shape {shape}, not floats of shape {expected}"
+        if config.tokens and not any(key.endswith(".rows") for key, _ in self._names):
+            yield f"it has {TOKENS}, but not their rows"
+        if config.dora and any(map(is_parameter, self.lora.targets)):
+            yield "it has DoRA on experts or a router"
+        if config.has_score_head and _SCORE not in self._names:
             yield "it is for sequence classification, but has no score head"
         if not headers:
             yield "it has no tensors"
+        if head and not self._keeps_tie(PREFIX + head):
+            raise UserError(
+                f"{self._folder}: this model's head is tied to its embedding, and the adapter changes them "
+                f"apart. {MERGE_IT} Set tie_word_embeddings to false in its config first."
+            )
+
+    def _fused_shapes(self) -> Iterator[tuple[str, tuple[int, int]]]:
+        for (name, _), stem in self._fused.items():
+            _, count, outputs, inputs = self.architecture.weights[name].shape
+            parts = self._naming.find(name, (0, 0))[0].parts
+            ranks = count * self.lora.rank * (parts if self._config.is_doubled else 1)
+            yield from (
+                (f"{stem}.lora_A.weight", (ranks, inputs)),
+                (f"{stem}.lora_B.weight", (parts * outputs, ranks)),
+            )
+
+    def _keeps_tie(self, head: str) -> bool:
+        table, headers = PREFIX + self.architecture.module("embedding", ()), self._files.headers
+        ends = {"weight": "weight", "lora_embedding_B": "lora_A.weight", "lora_embedding_A": "lora_B.weight"}
+        for own, other in ends.items():
+            pair = [self._read(name) for name in (f"{table}.{own}", f"{head}.{other}") if name in headers]
+            if pair and not (
+                len(pair) == 2 and np.array_equal(pair[0] if own == other else pair[0].T, pair[1])
+            ):
+                return False
+        return not (self.lora.dora and "embedding" in self.lora.targets)
 
 
-def read_adapter(
-    architecture: Architecture, lora: Lora, read: ReadTensor, tokens: Sequence[int] = ()
-) -> dict[str, np.ndarray]:
-    return {name: np.ascontiguousarray(read(*at)) for name, at in _tensors(architecture, lora, tokens)}
+def _has_experts(names: set[str]) -> bool:
+    return any(name.startswith("experts_") for name in names)
 
 
 def adapter_files(
     architecture: Architecture,
-    lora: Lora,
+    tuning: Tuning,
     base: str,
     tensors: Mapping[str, np.ndarray],
     config_files: Mapping[str, bytes] | None = None,
-    tokens: Sequence[int] = (),
 ) -> dict[str, bytes]:
     """Return the files of a PEFT folder. `config_files` are those that go beside a model's weights."""
-    base, revision = split_revision(base)
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": lora.rank,
-        "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
-        "lora_dropout": 0.0,
-        "target_modules": peft_targets(architecture, lora.targets),
-        "bias": "none",
-        "fan_in_fan_out": architecture.family.transposed,
-        "inference_mode": True,
-    }
-    config |= {"revision": revision} if revision else {}
-    config |= {"task_type": _SCORING, "modules_to_save": ["score"]} if architecture.config.score else {}
-    if tokens:
-        config[_TOKENS] = {architecture.module(name, ()): list(tokens) for name in _tables(architecture)}
     weights = safetensors.numpy.save(dict(tensors), metadata={"format": "pt"})
     # With a config.json, transformers would take the folder for a whole model.
     beside = {name: content for name, content in (config_files or {}).items() if name != "config.json"}
+    config = adapter_config(architecture, tuning, base)
     return beside | {ADAPTER_WEIGHTS: weights, ADAPTER_CONFIG: json_bytes(config)}
-
-
-def _tables(architecture: Architecture) -> list[str]:
-    return sorted(TABLES & architecture.weights.keys())
-
-
-def _tensors(
-    architecture: Architecture, lora: Lora, tokens: Sequence[int]
-) -> Iterator[tuple[str, tuple[str, Index]]]:
-    """PEFT's name for each tensor, with our array and the index in it."""
-    for name in _tables(architecture) if tokens else ():
-        module = architecture.module(name, ())
-        yield f"base_model.model.{module}.token_adapter.trainable_tokens_delta", (f"{name}.rows", ())
-    if architecture.config.score:
-        yield "base_model.model.score.weight", _SCORE
-    for name in lora.targets:
-        for at in range(len(architecture.weights[name].layers)):
-            for side in "ab":
-                tensor = f"base_model.model.{architecture.module(name, (at,))}.lora_{side.upper()}.weight"
-                yield tensor, (f"{name}.lora_{side}", (at,))

@@ -16,9 +16,10 @@ from edtrainer.models.config import DecoderConfig
 from edtrainer.models.families import Architecture
 from edtrainer.models.hf.exchange import read_and_exchange, read_own_shards
 from edtrainer.models.hf.naming import Index
+from edtrainer.models.layers.lora import magnitudes
 from edtrainer.models.tuning.quantization import quantize
-from edtrainer.models.tuning.tuning import Tuning, part_corner, stands_for
-from edtrainer.models.weights import Params, Weight
+from edtrainer.models.tuning.tuning import Tuning, assemble, part_corner, stands_for
+from edtrainer.models.weights import Params, Weight, describe_weights
 
 
 class Unread(NamedTuple):
@@ -65,6 +66,19 @@ class WeightSource(ABC):
                 arrays |= self._quantized(name, forms, tuning.bits or 0, mesh)
         return arrays
 
+    def start(self, tuning: Tuning, mesh: Mesh, seed: int = 0) -> tuple[Params, Params]:
+        """Return the arrays that train, with values that leave the model as it is, and the frozen ones."""
+        if not tuning.frozen_dtype:
+            return self.params(mesh), {}
+        config, frozen = self.architecture.config, self.frozen(tuning, mesh)
+        trained = start_trained(config, tuning, frozen, mesh, seed)
+        for key, weight in tuning.trained(config).items():
+            if key not in trained:  # From the files, since a frozen copy may be quantised, or absent.
+                whole, layers = self.stack(stands_for(key), mesh, "float32"), _in_stack(config, key, weight)
+                pick = jax.jit(partial(jnp.take, indices=layers, axis=0), out_shardings=weight.sharding(mesh))
+                trained[key] = whole if whole.shape == weight.shape else pick(whole)
+        return trained, frozen
+
     def _layers(self, name: str, which: range, mesh: Mesh, dtype: str) -> jax.Array:
         """A stretch of a stack. Each host reads only its own devices' share of it."""
         weight = self.architecture.weights[name]
@@ -104,9 +118,15 @@ def _add_quantized(stacks: list, layer: jax.Array, index: int, bits: int, shardi
     ]
 
 
+def _in_stack(config: DecoderConfig, key: str, part: Weight) -> np.ndarray:
+    """Where the layers of an array lie in the stack of the weight that it stands for."""
+    return np.searchsorted(describe_weights(config)[stands_for(key)].layers, part.layers)
+
+
 def start_trained(config: DecoderConfig, tuning: Tuning, frozen: Params, mesh: Mesh, seed: int = 0) -> Params:
-    """The arrays that train beside `frozen`, with values that leave the model as it is."""
-    trained = tuning.trained(config)
+    """The arrays that train beside `frozen`, but for the weights that train in full."""
+    in_full = {key for name, _ in tuning.whole for key in (name, f"{name}.all")}
+    trained = {key: weight for key, weight in tuning.trained(config).items() if key not in in_full}
 
     def start(frozen: Params, key: jax.Array, name: str, weight: Weight) -> jax.Array:
         if name.endswith(".lora_b"):
@@ -114,6 +134,14 @@ def start_trained(config: DecoderConfig, tuning: Tuning, frozen: Params, mesh: M
         if name.endswith(".lora_a"):
             key, bound = jax.random.fold_in(key, zlib.crc32(name.encode())), weight.shape[-1] ** -0.5
             return jax.random.uniform(key, weight.shape, minval=-bound, maxval=bound)
+        if name.endswith(".magnitude"):
+            whole = stands_for(name)
+            own = {key: array for key, array in frozen.items() if stands_for(key) == whole}
+
+            def norms(arrays: Params) -> jax.Array:
+                return magnitudes(assemble(arrays, whole, "float32"), whole)
+
+            return lax.map(norms, own)[_in_stack(config, name, weight)] if weight.layers else norms(own)
         if name.endswith(".rows"):
             return frozen[stands_for(name)][jnp.array(tuning.tokens)].astype(jnp.float32)
         corner = part_corner(config, name, weight)

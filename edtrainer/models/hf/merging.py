@@ -37,8 +37,6 @@ def read_merged(config: DecoderConfig, tuning: Tuning, read: ReadTensor) -> Read
         if f"{name}.rows" in arrays:
             tensor = tensor.copy()
             tensor[list(tuning.tokens)] = arrays[f"{name}.rows"]
-        if tuning.lora and name in tuning.lora.targets:
-            return tensor + tuning.lora.scale * (arrays[f"{name}.lora_b"] @ arrays[f"{name}.lora_a"])
-        return tensor
+        return tuning.lora.merged(tensor, arrays, name) if tuning.lora else tensor
 
     return merged

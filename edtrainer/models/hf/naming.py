@@ -1,6 +1,6 @@
 """Where each of our weights lies among a model's tensors, under one way of naming them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -9,6 +9,7 @@ import numpy as np
 
 from edtrainer.models.families import Architecture
 from edtrainer.models.families.names import Names, Tensor, renamed
+from edtrainer.models.tuning.tuning import Whole
 
 Index = tuple[int, ...]
 # (the name of a stack, an index in it) -> that tensor.
@@ -34,6 +35,16 @@ class Naming:
     def published(cls, architecture: Architecture) -> "Naming":
         """The one that the family's own checkpoints have, and exports too."""
         return cls.possible(architecture)[0]
+
+    @classmethod
+    def in_memory(cls, architecture: Architecture) -> "Naming":
+        """That of the parameters of transformers' model, where all of a layer's experts are fused."""
+        own = architecture.family.modules
+        tables = [own, *({**own, **changes} for changes in architecture.family.file_names)]
+        fused = [each for each in tables if isinstance(each.get("experts_down"), Tensor)]
+        return cls(
+            architecture, [own, *(each for each in fused if each["embedding"] == own["embedding"])][-1]
+        )
 
     @classmethod
     def possible(cls, architecture: Architecture) -> list["Naming"]:
@@ -70,6 +81,32 @@ class Naming:
             return replace(tensor, part=index[0], parts=len(weight.layers)), ()
         numbers = weight.layers[index[0]], *index[1:]
         return replace(tensor, name=tensor.name.format(*numbers)), index[tensor.name.count("{}") :]
+
+    def prefixed(self, prefix: str) -> "Naming":
+        return Naming(self.architecture, renamed(self.names, "", prefix))
+
+    def module(self, name: str, index: Index) -> str:
+        return self.find(name, index)[0].name.rpartition(".")[0]
+
+    def layers_of(self, tensors: Iterable[str]) -> Whole:
+        """Return the weights that those tensors hold, each with its layers."""
+        held = {(name, index[:1]) for tensor in tensors for name, index in self.sources[tensor]}
+        return tuple(
+            (name, layers)
+            for name, weight in self.architecture.weights.items()
+            for layers in [tuple(layer for at, layer in enumerate(weight.layers) if (name, (at,)) in held)]
+            if layers or (name, ()) in held
+        )
+
+    def tensors_of(self, whole: Whole) -> list[str]:
+        weights = self.architecture.weights
+        indices: Iterable[tuple[str, list[Index]]] = (
+            (name, [(weights[name].layers.index(at), 0) for at in layers]) for name, layers in whole
+        )
+        found = (
+            self.find(name, at[: weights[name].stacked]) for name, each in indices for at in each or [()]
+        )
+        return list(dict.fromkeys(tensor.name for tensor, _ in found))
 
     def is_exact(self, tensor_name: str) -> bool:
         return self.architecture.weights[self.sources[tensor_name][0][0]].exact

@@ -1,15 +1,17 @@
-"""A language model's linear layers by their Hugging Face names, for LoRA and sparse training."""
+"""A language model's weights by their Hugging Face names, for LoRA, freezing and sparse training."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 
 from edtrainer.io.errors import UserError
 from edtrainer.models.families import Architecture
 from edtrainer.models.families.multimodal import INSIDE
+from edtrainer.models.hf.naming import Naming
 from edtrainer.models.tuning.selection import Selection, Unit
-from edtrainer.models.tuning.tuning import Tuning
+from edtrainer.models.tuning.tuning import TABLES, Tuning, Whole
 
-ALL_LINEAR = "all-linear"
+ALL_LINEAR, EXPERTS = "all-linear", "experts"
 
 
 def units(architecture: Architecture) -> dict[str, Unit]:
@@ -28,21 +30,29 @@ def sparse_tuning(architecture: Architecture, selection: Selection, frozen_dtype
 
 
 def adaptable(architecture: Architecture) -> dict[str, str]:
-    """The matrices that can have an adapter, and each one's path within its layer."""
-    return {
-        name: module.partition("{}.")[2]
-        for name, weight in architecture.weights.items()
-        if weight.role == "matrix" and weight.stacked == 1
-        if isinstance(module := architecture.family.modules[name], str)
-    }
+    """The weights that can have an adapter, and each one's path, within its layer if it is in one."""
+    naming, paths = Naming.in_memory(architecture), _matrices(architecture)
+    for name, weight in architecture.weights.items():
+        if name in TABLES or name == "router" or (weight.role, weight.stacked) == ("matrix", 2):
+            path = getattr(naming.names[name], "name", naming.names[name])
+            paths[name] = str(path).split("{}.", 1)[-1].removesuffix(".weight")
+    return paths
+
+
+def is_parameter(name: str) -> bool:
+    """Whether PEFT adapts it through `target_parameters`, since no linear module holds it."""
+    return name == "router" or name.startswith("experts_")
 
 
 def find_targets(architecture: Architecture, asked: Iterable[str]) -> tuple[str, ...]:
-    """As in PEFT, a name stands for every module whose path ends with it."""
-    unadapted, found = architecture.family.unadapted, set()
+    """As in PEFT, a name stands for every module whose path ends with it. Experts go by `experts` alone."""
+    unadapted, found = architecture.family.unadapted, set[str]()
     paths = {name: path for name, path in adaptable(architecture).items() if name not in unadapted}
+    paths |= {name: EXPERTS for name in paths if name.startswith("experts_")}
+    tied = {"embedding": str(architecture.family.modules["head"])} if _is_tied(architecture) else {}
     for target in asked:
-        matches = {name for name, path in paths.items() if target == ALL_LINEAR or _ends_with(path, target)}
+        matches = {name for name, path in (*paths.items(), *tied.items()) if _ends_with(path, target)}
+        matches = paths.keys() & _matrices(architecture) if target == ALL_LINEAR else matches
         if not matches:
             raise UserError(
                 f"lora.targets: this model has no layer {target!r} that can have an adapter. "
@@ -52,25 +62,97 @@ def find_targets(architecture: Architecture, asked: Iterable[str]) -> tuple[str,
     return tuple(name for name in paths if name in found)
 
 
-def target_names(architecture: Architecture, targets: Iterable[str]) -> list[str]:
+def find_modules(architecture: Architecture, asked: Iterable[str]) -> Whole:
+    """Return the weights of every module whose path ends with one of the names."""
+    names, found = _tensor_names(Naming.in_memory(architecture)), []
+    for module in asked:
+        if not (matches := [tensor for name, tensor in names.items() if f".{module}." in f".{name}"]):
+            raise UserError(
+                f"lora.modules_to_save: this model has no module {module!r}. Give the end of a module's "
+                f"path, as in these: {_examples(name.rpartition('.')[0] for name in names)}."
+            )
+        found += matches
+    return Naming.in_memory(architecture).layers_of(found)
+
+
+def saved_modules(architecture: Architecture, whole: Whole) -> list[str]:
+    """Return the outermost of the modules that hold those weights."""
+    modules = {name.rpartition(".")[0] for name in Naming.in_memory(architecture).tensors_of(whole)}
+    return sorted(name for name in modules if not any(name.startswith(f"{other}.") for other in modules))
+
+
+def unfrozen(architecture: Architecture, globs: Iterable[str]) -> Whole:
+    """Return what no glob matches. A tensor's name in the files and in transformers' model both count."""
+    naming, frozen = Naming.in_memory(architecture), set[str]()
+    names, published = _tensor_names(naming), Naming.published(architecture)
+    for name, held in published.sources.items():
+        if (
+            name not in names
+            and held[0][0] != "score"
+            and len(held) == len(naming.sources[naming.find(*held[0])[0].name])
+        ):
+            names[name] = naming.find(*held[0])[0].name
+    for glob in globs:
+        if not (matches := {tensor for name, tensor in names.items() if fnmatchcase(name, glob)}):
+            raise UserError(
+                f"freeze: {glob} matches no weight. A glob must match a whole name, so put * around a part "
+                f"of one. The names are like these: {_examples(names)}."
+            )
+        frozen |= matches
+    if not (left := naming.layers_of(set(names.values()) - frozen)):
+        raise UserError("freeze: that leaves no weight to train. Leave out a glob, or train an adapter.")
+    return left
+
+
+def target_names(architecture: Architecture, targets: Sequence[str]) -> list[str]:
     """Names that PEFT matches with `targets` and nothing else, short where that is so."""
     paths, modules = adaptable(architecture), architecture.family.modules
+    experts = [name for name in targets if name.startswith("experts_")]
+    targets = [name for name in targets if name not in experts]
     others = [str(modules[name]) for name in architecture.weights if name in modules and name not in targets]
     names = (
         paths[name] if any(_ends_with(other, last) for other in others) else last
         for name in targets
         for last in [paths[name].rpartition(".")[2]]
     )
-    return list(dict.fromkeys(names))
+    return [*dict.fromkeys(names), *[EXPERTS] * bool(experts)]
 
 
-def peft_targets(architecture: Architecture, targets: Iterable[str]) -> list[str] | str:
+def peft_targets(architecture: Architecture, targets: Sequence[str]) -> list[str] | str:
     """Return PEFT's `target_modules`. Beside towers, whose layers have the same names, it is a regex."""
     modules, paths = architecture.family.modules, adaptable(architecture)
     if not str(modules["embedding"]).startswith(INSIDE):
         return target_names(architecture, targets)
-    choices = "|".join(dict.fromkeys(re.escape(paths[name]) for name in targets))
-    return rf"{re.escape(INSIDE)}layers\.\d+\.({choices})"
+    choices = "|".join(dict.fromkeys(re.escape(paths[name]) for name in targets if name not in TABLES))
+    tables = (re.escape(paths[name]) for name in targets if name in TABLES)
+    return "|".join([rf"{re.escape(INSIDE)}layers\.\d+\.({choices})", *tables])
+
+
+def _matrices(architecture: Architecture) -> dict[str, str]:
+    """The layers' linear modules, each with its path within its layer."""
+    return {
+        name: module.partition("{}.")[2]
+        for name, weight in architecture.weights.items()
+        if weight.role == "matrix" and weight.stacked == 1
+        if isinstance(module := architecture.family.modules[name], str)
+    }
+
+
+def _tensor_names(naming: Naming) -> dict[str, str]:
+    """Map each name that a user may give to its tensor. A reward model's head always trains, so has none."""
+    names = {name: name for name, held in naming.sources.items() if held[0][0] != "score"}
+    if _is_tied(naming.architecture):
+        names[f"{naming.names['head']}.weight"] = naming.find("embedding", ())[0].name
+    return names
+
+
+def _is_tied(architecture: Architecture) -> bool:
+    return architecture.config.head_name == "embedding"
+
+
+def _examples(names: Iterable[str]) -> str:
+    """One of each kind."""
+    return ", ".join([*{re.sub(r"\d+", "", name): name for name in names}.values()][:30])
 
 
 def _ends_with(path: str, end: str) -> bool:
@@ -78,7 +160,7 @@ def _ends_with(path: str, end: str) -> bool:
 
 
 def _places(architecture: Architecture) -> dict[str, tuple[str, int]]:
-    weights, matrices = architecture.weights, adaptable(architecture)
+    weights, matrices = architecture.weights, _matrices(architecture)
     places = {
         architecture.module(name, (weights[name].layers.index(layer),)): (name, layer)
         for layer in range(architecture.config.layers)

@@ -187,8 +187,7 @@ class ClampedExperts(Experts):
 
 
 def _ungathered(scope: Scope, *names: str) -> list[Array]:
-    """Return the experts' weights as they are sharded at rest. The kernel gathers them itself."""
-    return [scope.assemble(scope.arrays, f"experts_{name}", scope.dtype) for name in names]
+    return [scope.stored(f"experts_{name}") for name in names]
 
 
 def _widening(config: "DecoderConfig") -> tuple[str, ...]:

@@ -87,11 +87,7 @@ class LatentAttention(Attention):
             self._queries(scope, x, prepared),
             self._latent(scope, x, prepared),
         )
-        expansion = scope.weight("kv_up")
-        if "kv_up.lora_a" in scope.arrays:
-            update = scope.arrays["kv_up.lora_b"] @ scope.arrays["kv_up.lora_a"]
-            expansion = (expansion + scope.lora_scale * update).astype(x.dtype)
-        by_head = expansion.reshape(scope.config.heads, -1, self.kv_rank)
+        by_head = scope.weight("kv_up").reshape(scope.config.heads, -1, self.kv_rank)
         to_keys, to_values = jnp.split(by_head, [plain.shape[-1]], axis=1)
         query = jnp.concatenate([einsum("bshd,hdr->bshr", plain, to_keys).astype(x.dtype), turned], axis=-1)
         new = {"latents": jnp.concatenate([latent[:, :, None], shared], axis=-1)}

@@ -40,7 +40,8 @@ class LayerInputs(Block):
     def forward(self, scope: Scope, x: Hidden, tokens: PerToken, embedded: Hidden, outer: Scope) -> Hidden:
         """`embedded` is what the first layer was given, and `outer` has the weights outside the layers."""
         config = scope.config
-        own = look_up(scope.arrays["input_table"], scope.axes["input_table"], tokens, scope.mesh, scope.dtype)
+        table = scope.arrays.get("input_table.all", scope.arrays["input_table"])
+        own = look_up(table, scope.axes["input_table"], tokens, scope.mesh, scope.dtype)
         context = scope.linear(embedded.astype(scope.dtype), "input_context") * config.width**-0.5
         context = unit_rms(context, config.norm_eps) * outer.weight("input_context_norm", "float32")
         inputs: Array = ((context + own * self.width**0.5) * 2**-0.5).astype(scope.dtype)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from edtrainer.kernels.choice import Kernels
 from edtrainer.kernels.matmul import project
+from edtrainer.models.layers.lora import Lora, Seeds, dropped
 from edtrainer.models.layers.weight import Params
 from edtrainer.sharding.rules import Axes, constrain
 
@@ -29,35 +30,59 @@ class Scope:
     kernels: Kernels
     arrays: Params
     axes: Mapping[str, Axes]
-    lora_scale: float
+    lora: Lora | None
     # (arrays, name, dtype) -> the weight, from its quantised codes or its trained slices.
     assemble: Callable[[Params, str, str], Array]
     # The layer's number.
     layer: Array
+    # Only in a training step, and with dropout.
+    seeds: Seeds | None = None
 
     def linear(self, x: Float[Array, "batch seq inputs"], name: str) -> Float[Array, "batch seq outputs"]:
         """Apply the matrix `name`, with its LoRA adapter and its bias if it has them."""
         outputs, inputs = self.axes[name]
         x = constrain(x, self.mesh, "batch", "seq", inputs)
-        y = project(x, self.weight(name), self.mesh, self.kernels.matmul_dtype)
+        weight = self._without_adapter(name, self.dtype)
+        y = project(x, weight, self.mesh, self.kernels.matmul_dtype)
         if f"{name}.lora_a" in self.arrays:
-            a, b = (self._gathered(f"{name}.lora_{side}", self.dtype) for side in "ab")
-            low = checkpoint_name(project(x, a, self.mesh) * self.lora_scale, "lora")
-            y += project(low, b, self.mesh)
+            y += self._adapter(x, y, weight, name)
         if f"{name}_bias" in self.arrays:
             y += self.weight(f"{name}_bias")
         # `residual` shards a block's output, so that tensor parallelism needs only a reduce-scatter.
         return y if outputs == "hidden" else constrain(y, self.mesh, "batch", "seq", outputs)
 
     def weight(self, name: str, dtype: str | None = None) -> Array:
-        """Return a weight, gathered from its FSDP shards."""
+        """Return a weight with any adapter merged in, gathered from its FSDP shards."""
         dtype = dtype or self.dtype
-        own = {key: self._gathered(key, dtype) for key in self.arrays if key.partition(".")[0] == name}
-        return constrain(self.assemble(own, name, dtype), self.mesh, *self.axes[name])
+        return self._merged(self._without_adapter(name, dtype), name)
+
+    def stored(self, name: str) -> Array:
+        """The same as it is sharded at rest, for a kernel that gathers it itself."""
+        return self._merged(self.assemble(self.arrays, name, self.dtype), name)
 
     def residual(self, x: Hidden) -> Hidden:
         """Shard `x` as the residual stream is."""
         return constrain(x, self.mesh, "batch", "residual_seq", "hidden")
+
+    def _adapter(self, x: Array, y: Array, weight: Array, name: str) -> Array:
+        """What an adapter adds to `y`, which is the result of `weight` alone."""
+        assert self.lora
+        if self.seeds is not None:
+            x = dropped(x, self.lora.dropout, self.seeds, self.layer, name)
+        a, b = (self._gathered(f"{name}.lora_{side}", self.dtype) for side in "ab")
+        update = project(checkpoint_name(project(x, a, self.mesh) * self.lora.scale, "lora"), b, self.mesh)
+        if not self.lora.dora:
+            return update
+        gain = self.lora.gain(weight, self.arrays, name)
+        y = y if self.seeds is None else project(x, weight, self.mesh, self.kernels.matmul_dtype)
+        return ((gain - 1) * y + gain * update).astype(y.dtype)
+
+    def _merged(self, weight: Array, name: str) -> Array:
+        return self.lora.merged(weight, self.arrays, name).astype(weight.dtype) if self.lora else weight
+
+    def _without_adapter(self, name: str, dtype: str) -> Array:
+        own = {key: self._gathered(key, dtype) for key in self.arrays if key.partition(".")[0] == name}
+        return constrain(self.assemble(own, name, dtype), self.mesh, *self.axes[name])
 
     def _gathered(self, key: str, dtype: str) -> Array:
         array = self.arrays[key]

@@ -11,15 +11,21 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.files import to_path, write_text
 from edtrainer.models.tuning.selection import Rank, Selection, Unit
 
-FORMAT, VERSION = "edtrainer-trainable", 1
-_KEYS = ("format", "version", "peak_bytes", "trainable", "model")
+FORMAT, VERSION = "edtrainer-trainable", 2
+# In place of layers, `trainable` may have one of these words.
+ALL, LORA = "all", "lora"
+_KEYS = ("format", "version", "peak_bytes", "options", "trainable", "model")
 _REDO = "Mend it, or run the search again."
 
 FileName = str | os.PathLike[str]
 
 
 def write_selection(
-    path: FileName, selection: Selection, units: Mapping[str, Unit], peak_bytes: int | None = None
+    path: FileName,
+    selection: Selection,
+    units: Mapping[str, Unit],
+    peak_bytes: int | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a selection file, one layer to a line, in the model's order."""
 
@@ -27,21 +33,41 @@ def write_selection(
         rows = (f"    {json.dumps(name)}: {json.dumps(value)}" for name, value in entries.items())
         return "{\n" + ",\n".join(rows) + "\n  }"
 
-    ranks = {name: rank.name for name, rank in check_selection(selection, units, str(path)).items()}
+    if options and not selection:
+        trainable = json.dumps(LORA if "lora.rank" in options else ALL)
+    else:
+        trainable = lines(
+            {name: rank.name for name, rank in check_selection(selection, units, str(path)).items()}
+        )
     shapes = {name: _described(unit) for name, unit in units.items()}
-    values = (json.dumps(FORMAT), VERSION, json.dumps(peak_bytes), lines(ranks), lines(shapes))
-    body = ",\n".join(f'  "{key}": {value}' for key, value in zip(_KEYS, values, strict=True))
+    # With no options it is a file of version 1, which every release reads.
+    values = (
+        json.dumps(FORMAT),
+        VERSION if options else 1,
+        json.dumps(peak_bytes),
+        options and lines(options),
+        trainable,
+        lines(shapes),
+    )
+    body = ",\n".join(f'  "{key}": {value}' for key, value in zip(_KEYS, values, strict=True) if value)
     write_text(to_path(str(path)), f"{{\n{body}\n}}\n")
 
 
 def read_selection(path: FileName, units: Mapping[str, Unit]) -> Selection:
-    """The file's selection, if it is one for the model that has these units."""
+    """The file's selection, if it is one of layers for the model that has these units."""
+    if isinstance(found := read_trainable(path, units), str):
+        raise UserError(f"{path} selects no layers, but {found!r}, which is for `edtrainer train`. {_REDO}")
+    return found
+
+
+def read_trainable(path: FileName, units: Mapping[str, Unit]) -> Selection | str:
+    """The same, or `ALL` or `LORA`."""
     values = _read_object(path)
     if values.get("format") != FORMAT:
         raise UserError(f'{path} is not a selection of weights: it lacks "format": "{FORMAT}". {_REDO}')
-    if (version := values.get("version")) != VERSION or isinstance(version, bool):
+    if (version := values.get("version")) not in (1, VERSION) or isinstance(version, bool):
         raise UserError(
-            f"{path} has version {version!r:.40}, and this edtrainer reads version {VERSION}. "
+            f"{path} has version {version!r:.40}, and this edtrainer reads up to version {VERSION}. "
             "Upgrade edtrainer, or run the search again."
         )
     if unknown := [key for key in values if key not in _KEYS]:
@@ -52,6 +78,10 @@ def read_selection(path: FileName, units: Mapping[str, Unit]) -> Selection:
     # A file written by hand may leave the shapes out. Its names are still checked.
     if "model" in values:
         _check_same_model(path, values["model"], units)
+    if not isinstance(values.get("options", {}), dict):
+        raise UserError(f'{path}: "options" must map options of `train` to their values. {_REDO}')
+    if values.get("trainable") in (ALL, LORA):
+        return values["trainable"]
     if not isinstance(values.get("trainable"), dict):
         raise UserError(f'{path}: "trainable" must map layers to ranks, as in {{"name": "ALL"}}. {_REDO}')
     return check_selection(values["trainable"], units, str(path))

@@ -2,16 +2,17 @@
 
 The arrays are named after the weight that they stand for:
 
-    up                      the weight itself
+    up                      the weight itself, frozen or trained
     up.codes, up.scales     the weight, quantised
-    up.lora_a, up.lora_b    its adapter
+    up.lora_a, up.lora_b    its adapter; with DoRA, also up.magnitude
+    up.all                  the layers in which it trains in full, if not all do
     up.all@3-7              its part that trains in layers 3 to 7: all, the top half or the bottom half
     embedding.rows          the rows of `Tuning.tokens`, which train; and head.rows, if it is not tied
     score.all               a reward model's head, which trains whenever anything does
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any, Self
@@ -21,6 +22,8 @@ from jaxtyping import Array, Float, Int
 
 from edtrainer.io.errors import UserError
 from edtrainer.models.config import DecoderConfig
+from edtrainer.models.layers.lora import Lora
+from edtrainer.models.layers.weight import Role
 from edtrainer.models.tuning.quantization import block_count, dequantize
 from edtrainer.models.tuning.selection import Rank, overlay
 from edtrainer.models.weights import Weight, describe_weights
@@ -29,18 +32,8 @@ PARTS = {Rank.ALL: "all", Rank.UP_1_2_PART: "top", Rank.LOWER_1_2_PART: "bottom"
 BITS = {"int8": 8, "nf4": 4, None: None}
 # The weights with a row for each token.
 TABLES = frozenset(["embedding", "head"])
-
-
-@dataclass(frozen=True)
-class Lora:
-    rank: int
-    alpha: float
-    # Our names of the matrices.
-    targets: tuple[str, ...]
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+# Weights, each with some of its layers; none for a weight outside the layers.
+Whole = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -54,6 +47,8 @@ class Tuning:
     parts: tuple[tuple[str, int, Rank], ...] = ()
     # Those whose rows in the embedding and the head train too, in ascending order.
     tokens: tuple[int, ...] = ()
+    # What trains in full: beside an adapter, or as all that `freeze` leaves.
+    whole: Whole = ()
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
@@ -61,19 +56,23 @@ class Tuning:
         return cls(
             values.get("frozen_dtype"),
             values.get("bits"),
-            lora and Lora(lora["rank"], lora["alpha"], tuple(lora["targets"])),
+            lora and Lora(**lora | {"targets": tuple(lora["targets"])}),
             tuple((name, layer, Rank(rank)) for name, layer, rank in values.get("parts", ())),
             tuple(values.get("tokens", ())),
+            tuple((name, tuple(layers)) for name, layers in values.get("whole", ())),
         )
 
     def to_json(self) -> dict[str, Any]:
         """Runs are compared by this, so it leaves out what older ones lack."""
         values = json.loads(json.dumps(asdict(self)))
-        return {name: value for name, value in values.items() if value or name != "tokens"}
+        values["lora"] = self.lora and {name: value for name, value in values["lora"].items() if value}
+        return {name: value for name, value in values.items() if value or name not in ("tokens", "whole")}
 
     def frozen(self, config: DecoderConfig) -> dict[str, Weight]:
         weights: dict[str, Weight] = {}
         for name, weight in describe_weights(config).items() if self.frozen_dtype else ():
+            if (name, weight.layers) in self.whole:
+                continue
             if not (self.bits and weight.role == "matrix"):
                 weights[name] = weight if weight.exact else replace(weight, dtype=str(self.frozen_dtype))
                 continue
@@ -90,13 +89,12 @@ class Tuning:
         if not self.frozen_dtype:
             return whole
         weights = self._trained_parts(config, whole)
+        for name, layers in self.whole:
+            is_all = layers == whole[name].layers
+            weights |= {name: whole[name]} if is_all else {f"{name}.all": _in_layers(whole[name], layers)}
         for name in self.lora.targets if self.lora else ():
-            assert self.lora
-            (layers, outputs, inputs), axes, rank = whole[name].shape, whole[name].axes, self.lora.rank
-            a = replace(whole[name], shape=(layers, rank, inputs), axes=("layers", None, axes[2]))
-            b = replace(whole[name], shape=(layers, outputs, rank), axes=("layers", axes[1], None))
-            weights |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
-        for name in sorted(TABLES & whole.keys()) if self.tokens else ():
+            weights |= {} if name in weights else self._adapter(name, whole[name])
+        for name in sorted(TABLES & whole.keys() - weights.keys()) if self.tokens else ():
             rows = _with_outputs(whole[name], len(self.tokens))
             weights[f"{name}.rows"] = replace(rows, axes=(None, rows.axes[1]))
         return weights | ({"score.all": whole["score"]} if weights and config.score else {})
@@ -110,6 +108,25 @@ class Tuning:
 
         starts = [next(layers) for _, layers in groupby(range(config.layers), kind)]
         return [range(*ends) for ends in pairwise([*starts, config.layers])]
+
+    def _adapter(self, name: str, weight: Weight) -> dict[str, Weight]:
+        assert self.lora
+        if in_full := dict(self.whole).get(name):
+            weight = _in_layers(weight, [layer for layer in weight.layers if layer not in in_full])
+        (*stack, outputs, inputs), (*stack_axes, by_output, by_input) = weight.shape, weight.axes
+
+        def part(role: Role, *dimensions: tuple[int, str | None]) -> Weight:
+            shape, axes = zip(*dimensions, strict=True)
+            return Weight((*stack, *shape), (*stack_axes, *axes), role, weight.layers)
+
+        rank, each = (
+            (self.lora.rank, None),
+            (inputs, by_input) if name == "embedding" else (outputs, by_output),
+        )
+        return {
+            f"{name}.lora_a": part(weight.role, rank, (inputs, by_input)),
+            f"{name}.lora_b": part(weight.role, (outputs, by_output), rank),
+        } | ({f"{name}.magnitude": part("norm", each)} if self.lora.dora else {})
 
     def _trained_parts(self, config: DecoderConfig, whole: Mapping[str, Weight]) -> dict[str, Weight]:
         weights, runs = {}, {run.start: run for run in self.runs(config)}
@@ -177,5 +194,5 @@ def _with_outputs(weight: Weight, count: int) -> Weight:
     return replace(weight, shape=(*weight.shape[:-2], count, weight.shape[-1]))
 
 
-def _in_layers(weight: Weight, run: range) -> Weight:
+def _in_layers(weight: Weight, run: Sequence[int]) -> Weight:
     return replace(weight, shape=(len(run), *weight.shape[1:]), layers=tuple(run))
