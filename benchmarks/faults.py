@@ -15,6 +15,7 @@ import itertools
 import os
 import random
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
@@ -206,6 +207,7 @@ def benchmark(count: int, seed: int, folder: Path, can_fill: bool) -> int:
 
 
 def main() -> int:
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs would ignore it too.
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,6 +1,7 @@
 """Every test sees 8 CPU devices, a private cache, and no cloud metadata server."""
 
 import os
+import signal
 from importlib.metadata import version
 
 import pytest
@@ -16,6 +17,8 @@ os.environ.update(
     EPATH_USE_TF="0",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+# Under nohup, the runs that tests hang up on would ignore it too.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 if version("jaxlib").startswith("0.10."):
     # XLA's older code generator compiles three times as fast. Later versions have only the usual one.
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " + os.environ.get("XLA_FLAGS", "")

@@ -22,6 +22,8 @@ FILES = [
 IMPOSED_CLASSES = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
     ["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5Tokenizer"
 )
+# By default, transformers 4's generic class also gives token_type_ids, which a model's `generate` refuses.
+_INPUT_NAMES = {"model_input_names": ["input_ids", "attention_mask"]}
 _OWN_CLASS = f'''"""Reads tokenizer.json as it is, so that transformers swaps in no other class."""
 
 from transformers import {GENERIC_CLASS}
@@ -38,8 +40,7 @@ def as_built(files: Files, definition: str, class_name: str, special_tokens: Map
     changes: dict[str, Any] = {name: token for name, token in special_tokens.items() if name not in config}
     if isinstance(extra := config.get("extra_special_tokens"), list):  # transformers 4 takes only a mapping.
         changes |= {"extra_special_tokens": None, "additional_special_tokens": extra}
-    # By default, transformers 4 also gives token_type_ids, which a model's `generate` refuses.
-    changes |= {"model_input_names": ["input_ids", "attention_mask"]} if class_name == GENERIC_CLASS else {}
+    changes |= _INPUT_NAMES if class_name == GENERIC_CLASS else {}
     # The code that `auto_map` names is neither run nor exported.
     return with_definition(
         edit_config(files, **changes, tokenizer_class=class_name, auto_map=None), definition
@@ -71,7 +72,9 @@ def beside_model(files: Files, model_type: str) -> Files:
     named = read_config(files).get("tokenizer_class")
     if IMPOSED_CLASSES.get(model_type, named) == named:
         return files
-    files = edit_config(files, auto_map={"AutoTokenizer": [None, "tokenization_own.OwnTokenizer"]})
+    files = edit_config(
+        files, auto_map={"AutoTokenizer": [None, "tokenization_own.OwnTokenizer"]}, **_INPUT_NAMES
+    )
     return files | {"tokenization_own.py": _OWN_CLASS.encode()}
 
 

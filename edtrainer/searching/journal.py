@@ -14,14 +14,14 @@ from edtrainer.io.errors import UserError
 from edtrainer.io.files import writing
 from edtrainer.io.terminal import say, warn
 
-FORMAT, VERSION = "edtrainer-search-journal", 1
+FORMAT, VERSION = "edtrainer-search-journal", 2
 
 
 class Journal:
     """Without a file, it remembers only for as long as it lives."""
 
     def __init__(self, file: BinaryIO | None = None) -> None:
-        self._file = file
+        self._file, self.version = file, VERSION
         self._answers: dict[str, Any] = {}
 
     def answer(self, question: Mapping[str, Any], measure: Callable[[], Any]) -> Any:
@@ -47,11 +47,13 @@ class Journal:
         way_out = "Delete that file to start again, or choose another --out."
         start = json.dumps({"format": FORMAT}).encode()[:-1]
         is_foreign = not start.startswith(content[: len(start)])
-        if is_foreign or (lines and (header.get("format"), header.get("version")) != (FORMAT, VERSION)):
+        if is_foreign or (
+            lines and (header.get("format") != FORMAT or header.get("version") not in (1, VERSION))
+        ):
             raise UserError(
-                f"{file.name} is damaged, or is no search journal of version {VERSION}. {way_out}"
+                f"{file.name} is damaged, or is no search journal of up to version {VERSION}. {way_out}"
             )
-        if header != ours:
+        if header.get("settings") != ours["settings"]:
             # No result is lost when nothing fitted or all diverged, and the advice was to change settings.
             if any(
                 entry["question"]["kind"] == "trial" and entry["answer"] is not None
@@ -65,6 +67,7 @@ class Journal:
             file.truncate(0)
             self._append(ours)
             return
+        self.version = header["version"]
         file.truncate(content.rfind(b"\n") + 1)
         for entry in filter(None, entries):
             self._answers[json.dumps(entry["question"], sort_keys=True)] = entry["answer"]

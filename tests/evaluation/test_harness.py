@@ -88,8 +88,9 @@ def assert_same_responses(ours, theirs):
         zip(*(pair for [pair] in each(result, "choose")), strict=True) for result in (ours, theirs)
     )
     rolled, wanted_rolled = ([total for [total] in each(result, "roll")] for result in (ours, theirs))
-    assert log_probs == pytest.approx(wanted, abs=1e-4) and greedy == wanted_greedy
-    assert rolled == pytest.approx(wanted_rolled, abs=1e-4)
+    # `hf` rounds each token's log-probability to float32, which adds up in a long or unlikely text.
+    assert log_probs == pytest.approx(wanted, abs=1e-4, rel=1e-5) and greedy == wanted_greedy
+    assert rolled == pytest.approx(wanted_rolled, abs=1e-4, rel=1e-5)
 
 
 def test_smollm2_gives_the_harness_what_its_hf_model_does(tmp_path, monkeypatch):

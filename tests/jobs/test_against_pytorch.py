@@ -105,8 +105,6 @@ def test_gsm8k_loss_is_that_of_transformers(tmp_path, packing):
         *flags,
         JAX_DISABLE_MOST_OPTIMIZATIONS="0",
     )
-    assert json.loads(done.stdout) == {
-        "loss": pytest.approx(1.32248, abs=1e-4),
-        "label_tokens": 2292,
-        "examples": 16,
-    }
+    found = json.loads(done.stdout)
+    assert found["loss"] == pytest.approx(1.32248, abs=1e-4)
+    assert (found["label_tokens"], found["examples"]) == (2292, 16)

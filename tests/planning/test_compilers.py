@@ -155,6 +155,16 @@ def test_nf4_keeps_no_table_as_large_as_a_weight(compiled):
 
 
 @pytest.mark.gpu_compiler
+def test_an_offloaded_h100_step_holds_no_moments(monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+    model = architecture(**SMALL | {"num_hidden_layers": 64})
+    work = Workload(model.config, 1024, 1, "bfloat16", "adamw", state_dtype="int8")
+    layout = Layout(dict.fromkeys(AXES, 1), 1, "tiled", offload=True)
+    step = compile_apart("h100", json.loads(json.dumps(dict(model.settings))), work, layout)
+    assert 4 < step.peak_bytes / work.parameters < 5.5
+
+
+@pytest.mark.gpu_compiler
 def test_plan_compiles_for_a_gpu_with_no_driver(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
     (tmp_path / "config.json").write_text(json.dumps(dict(architecture(**SMALL).settings)))

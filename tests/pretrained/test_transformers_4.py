@@ -46,6 +46,8 @@ def exports(tmp_path_factory):
 
     root, logits, tokenizers = tmp_path_factory.mktemp("exports"), {}, {}
     for name, settings in FAMILIES.items():
+        # transformers 4 has the published limit built in.
+        settings = settings | ({"swiglu_limit": 7.0} if name == "gpt_oss" else {})
         model = transformers_model(settings, root / "saved" / name)
         out = edtrainer.export(model=root / "saved" / name, out=root / "models" / name).model
         source = ModelSource.open(str(out))
