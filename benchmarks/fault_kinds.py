@@ -1,9 +1,11 @@
 """The faults of benchmarks/faults.py: what each does to a run, and what the run must make of it."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -140,6 +142,23 @@ def loop_in_the_template(run: Any) -> Iterator[list]:
     yield ["--data", run.chats, "--chat-template", template]
 
 
+def overwrite_while_tokenising(run: Any) -> Iterator[list]:
+    """Again and again, so that one write falls between the file's checksum and its last row."""
+    path, ended = run.home / "changing.jsonl", threading.Event()
+
+    def overwrite() -> None:
+        for number in itertools.count():
+            path.with_suffix(".new").write_text(f'{{"text": "row {number}"}}\n' * 999)
+            path.with_suffix(".new").replace(path)
+            if ended.wait(0.002):
+                return
+
+    (writer := threading.Thread(target=overwrite)).start()
+    yield ["--data", path]
+    ended.set()
+    writer.join()
+
+
 def ask_for_an_absurd_batch(run: Any) -> Iterator[list]:
     yield ["--batch-size", 10 ** run.seeded.randrange(5, 13)]
 
@@ -171,6 +190,7 @@ FAULTS = {
     ),
     "stream replaced": Fault("refusal", replace_the_data, "has been replaced", 2),
     "full disk: store": Fault("refusal", fill_the_stores_disk, FULL, 2),
+    "overwritten while tokenised": Fault("refusal", overwrite_while_tokenising, "changed while it was", 2),
     "endless template": Fault("refusal", loop_in_the_template, "loop for ever", 2),
     "SIGTERM in an endless template": Fault("refusal", loop_in_the_template, "Stopped by SIGTERM", 75),
     "absurd batch size": Fault("refusal", ask_for_an_absurd_batch, "--batch-size", 2),

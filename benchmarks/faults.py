@@ -39,7 +39,12 @@ CACHES = [
     "full disk: store",
     "shard overwritten in use",
 ]
-INPUTS = ["endless template", "SIGTERM in an endless template", "absurd batch size"]
+INPUTS = [
+    "overwritten while tokenised",
+    "endless template",
+    "SIGTERM in an endless template",
+    "absurd batch size",
+]
 STREAMS = ["stream replaced", "stream replaced in use"]
 # Each run's hosts and flags, its share of the faults, and the kinds that are dealt to it in turn.
 RUNS = {

@@ -16,14 +16,16 @@ _TURN_FLAGS = {
     *("has_loss", "calculate_loss", "compute_loss", "do_train", "should_train", "is_trainable"),
 }
 # Other flags of a turn that are probably about training, though not which way.
-_UNKNOWN_FLAG = re.compile(r"(^|_)(loss|train|training|learn|target|supervised?|masked)(_|$)")
-_LEAVES_OUT = re.compile(r"(is_)?(ignored?|skip|skipped|excluded?)")
+_UNKNOWN_FLAG = re.compile(
+    r"(^|_){0}|{0}(_|$)".format("(loss|train|training|learn|target|supervised?|mask|masked)")
+)
+_LEAVES_OUT = re.compile(r"(is_?|should_?)?(ignored?|skip|skipped|excluded?)")
 _VERDICTS = {
     *("label", "kto_tag", "desirable", "is_desirable", "is_correct", "correct"),
     *("is_good", "thumbs_up", "accepted", "is_accepted", "is_chosen", "is_preferred"),
 }
 _ROW_WEIGHTS = {"weight", "sample_weight", "example_weight", "loss_weight", "loss_scale"}
-_ROW_FLAGS = {"train", "trainable", "loss", "do_train", "should_train"}
+_ROW_FLAGS = {"train", "training", "trainable", "is_trainable", "loss", "do_train", "should_train"}
 _SPANS = {"train_detail", "training_detail", "loss_spans", "mask_spans", "loss_ranges"}
 _TRAINS_MORE = {"train_on_input", "train_on_inputs", "train_on_prompt"}
 # Beside a question and its answer, these are what the question is about.
@@ -47,34 +49,57 @@ _CONTEXT = {
     },
 }
 _WATCHED = _VERDICTS | _ROW_WEIGHTS | _ROW_FLAGS | _SPANS | _TRAINS_MORE | _MATERIAL | _CONTEXT.keys()
-_PATTERNS = (_MEDIA, _MEDIA_LINKS, _MASKS, _PROMPT_LENGTH)
+_PATTERNS = (_MEDIA, _MEDIA_LINKS, _MASKS, _PROMPT_LENGTH, _LEAVES_OUT)
+# Folded, a name in camel case has no underscores.
+_BY_CAMEL_CASE = {name.replace("_", ""): name for name in _WATCHED | _TURN_FLAGS}
 _UNSEEN = "holds a picture, a sound or a video, which the model will not see"
 
 
 @functools.lru_cache(1024)
 def is_control(name: str) -> bool:
     """Whether `check_row` needs to see a field of this folded name."""
-    return name in _WATCHED or any(pattern.fullmatch(name) for pattern in _PATTERNS)
+    return _usual(name) in _WATCHED or any(pattern.fullmatch(name) for pattern in _PATTERNS)
+
+
+def _usual(name: str) -> str:
+    return _BY_CAMEL_CASE.get(name, name)
+
+
+def _is_bad(verdict: Any) -> bool:
+    return as_flag(verdict) is False or (
+        isinstance(verdict, str | int) and str(verdict).strip().lower() in BAD_WORDS
+    )
 
 
 def check_row(others: dict[str, Any], is_dialogue: bool, is_pair: bool, has_ids: bool) -> Skipped | None:
     """Check the fields that a row's shape leaves over, and remove from `others` those that are honoured."""
     skipped = None
     for name in sorted(filter(is_control, others)):
-        value = others[name]
+        value, kind = others[name], _usual(name)
         flag, word = as_flag(value), "" if isinstance(value, list | dict) else str(value).strip().lower()
         is_boolean = flag is not None and word.isalpha()
-        if name in _VERDICTS and not is_pair and (is_dialogue or is_boolean):  # Of text, 0 is just a class.
-            if flag is False or word in BAD_WORDS:
+        is_verdict = kind in _VERDICTS or (kind == "labels" and is_boolean)
+        if is_verdict and not is_pair and (is_dialogue or is_boolean):  # Of text, 0 is just a class.
+            if _is_bad(value):
                 raise bad_answer(name, value, is_dialogue or has_ids)
             if flag:
                 del others[name]
-        elif (name in _ROW_WEIGHTS and flag is not None) or (
-            name in _ROW_FLAGS and _is_row_flag(name, value)
+        elif (
+            kind == "labels"
+            and is_dialogue
+            and isinstance(value, list)
+            and any(each is False for each in value)
+        ):
+            raise _refusal(name, "marks some of the answer as bad", "Leave such rows out")
+        elif _LEAVES_OUT.fullmatch(name) and flag is not None:
+            skipped = Skipped(ROW_FLAG) if flag else skipped
+            del others[name]
+        elif (kind in _ROW_WEIGHTS and flag is not None) or (
+            kind in _ROW_FLAGS and _is_row_flag(kind, value)
         ):
             skipped = skipped if flag else Skipped(ROW_FLAG)
             del others[name]
-        elif name in _ROW_WEIGHTS and re.fullmatch(r"-?[\d.,]+(e-?\d+)?", word):
+        elif kind in _ROW_WEIGHTS and re.fullmatch(r"-?[\d.,]+(e-?\d+)?", word):
             advice = f"To weight rows, use an objective that has the field `{name}`"
             raise _refusal(name, f"is {value!s:.40}, and only 0 and 1 are honoured", advice)
         elif not is_empty(value):
@@ -111,15 +136,15 @@ def check_material(others: dict[str, Any], turns: list[dict[str, Any]]) -> None:
 def _check_leftover(name: str, value: Any, is_dialogue: bool, has_ids: bool) -> None:
     if _MEDIA.fullmatch(name) or (is_dialogue and _MEDIA_LINKS.fullmatch(name)):
         raise _refusal(name, _UNSEEN, "Leave such rows out")
-    if is_dialogue and name in _CONTEXT:
-        raise _refusal(name, "is context that the model would not see", f"To train with it, {_CONTEXT[name]}")
+    if is_dialogue and (advice := _CONTEXT.get(name) or _CONTEXT.get(_usual(name))):
+        raise _refusal(name, "is context that the model would not see", f"To train with it, {advice}")
     # Without ids, `labels` are topics. NeMo's `mask` names the speaker who is no target.
     is_mask = _MASKS.fullmatch(name) and (has_ids or name not in ("labels", "weights"))
     is_default = name == "mask" and value in ("User", "user", "human")
     is_mask = is_mask or (name in _ROW_WEIGHTS | _ROW_FLAGS and isinstance(value, list))
-    if is_dialogue and name in _TRAINS_MORE and as_flag(value):
+    if is_dialogue and _usual(name) in _TRAINS_MORE and as_flag(value):
         raise _refusal(name, "asks to train on the prompt", "--objective lm does so, for every row")
-    if name in _SPANS or (is_mask and not is_default) or (has_ids and _PROMPT_LENGTH.fullmatch(name)):
+    if _usual(name) in _SPANS or (is_mask and not is_default) or (has_ids and _PROMPT_LENGTH.fullmatch(name)):
         advice = "Give ids a `loss_mask` of 0 and 1, or give turns `train: false`"
         raise _refusal(name, "says what to train on, in a way that is not read", advice)
 
@@ -131,7 +156,11 @@ def excluding_flag(turn: dict[str, Any], role: str, field: str) -> str | None:
         if name in ("role", "content", "from", "value", "tool_calls", "function_call"):
             continue
         place, flag = f"{field}.{name}", as_flag(value)
-        if name in _TURN_FLAGS or (name == "label" and flag is not None and role == "assistant"):
+        if _usual(name) in _VERDICTS and role == "assistant":
+            # A pair's rejected answer is meant to be bad.
+            is_excluded = _is_bad(value) and not field.startswith("rejected")
+            excluding = excluding or name if is_excluded else excluding
+        elif _usual(name) in _TURN_FLAGS:
             if flag is None:
                 problem = _refusal(place, f"must be 0 or 1, true or false, not {value!r:.60}", "Correct it")
                 raise BadRow(problem) if name == "weight" else problem  # No reading has taken such a weight.
@@ -165,7 +194,7 @@ def _may_exclude(name: str, flag: bool | None, role: str) -> bool:
 
 
 def is_turn_flag(name: str) -> bool:
-    return name in _TURN_FLAGS or name == "label"
+    return _usual(name) in _TURN_FLAGS or _usual(name) in _VERDICTS
 
 
 def _check_leftover_of_turn(name: str, place: str) -> None:
@@ -176,7 +205,7 @@ def _check_leftover_of_turn(name: str, place: str) -> None:
 
 
 def check_part(part: dict[str, Any], field: str) -> None:
-    for name in part.keys() & _TURN_FLAGS:
+    for name in (name for name in part if _usual(name) in _TURN_FLAGS):
         if as_flag(part[name]) is not (name != "masked"):
             raise Unlearnable(
                 f"field `{field}` has a part with its own `{name}`, and a turn is trained on whole or not at "

@@ -24,6 +24,7 @@ from edtrainer.data.tokenizer_files import DEFINITION_FILE, FILES, VOCABULARY_FI
 from edtrainer.io import checksums, files
 from edtrainer.io.errors import UserError
 from edtrainer.io.hub import locate
+from edtrainer.io.installing import install_command
 
 VERSION = 2  # Of the cached descriptions.
 # A tokenizer that keeps these has a token for every byte.
@@ -227,7 +228,7 @@ def _describe(name: str, folder: Path, content: dict[str, bytes], cache: Path) -
         if only_pieces and not importlib.util.find_spec("sentencepiece"):
             raise UserError(
                 f"{name}: this tokenizer has only a SentencePiece file, and no {DEFINITION_FILE}.\n"
-                "Run `pip install sentencepiece`, with which transformers converts it."
+                f"Run `{install_command('sentencepiece')}`, with which transformers converts it."
             )
         raise UserError(
             f"{name}: transformers cannot load this tokenizer ({cause}).\n"

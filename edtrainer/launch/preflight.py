@@ -38,7 +38,8 @@ def check_job(
     say("Checking the model, the data, the bucket and the plan.")
     values = flatten(options.model_dump(mode="json"), type(options))
     try:
-        _check_bucket(values.get("out") or "", region, isinstance(options, TrainOptions))
+        _check_bucket("out", values.get("out") or "", region, isinstance(options, TrainOptions))
+        _check_bucket("store_dir", values.get("store_dir") or "", region, prunes=False)
         unseen = {name for name, path in _paths(type(options), values) if not _is_in_reach(name, path, token)}
         is_small = isinstance(options, DataOptions) and _check_data(options, unseen)
         if isinstance(options, TrainOptions) and topology:
@@ -120,10 +121,14 @@ def _ask_gcloud(command: list[str], option: str, url: str) -> str | None:
     return None
 
 
-def _check_bucket(out: str, region: str | None, prunes: bool) -> None:
-    if not (named := re.match(r"gs://[^/]+", out)):
+def _check_bucket(option: str, url: str, region: str | None, prunes: bool) -> None:
+    if url.startswith("s3://"):
+        warn(
+            f"{option}: {url} is not checked from here. Its bucket must exist, and the workers need its keys."
+        )
+    if not (named := re.match(r"gs://[^/]+", url)):
         return
-    bucket = json.loads(_ask_gcloud(bucket_command(named[0]), "out", named[0]) or "{}")
+    bucket = json.loads(_ask_gcloud(bucket_command(named[0]), option, named[0]) or "{}")
     days = int(bucket.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)) / 86400
     if prunes and days:
         warn(

@@ -48,6 +48,9 @@ def saved(request, tmp_path):
         {"masked": True},
         {"label": False},
         {"calculate_loss": False},
+        {"label": "bad"},
+        {"is_correct": False},
+        {"lossWeight": 0},
     ],
 )
 def test_a_flagged_turn_is_no_target(saved, flag):
@@ -79,6 +82,11 @@ def test_a_flagged_turn_is_no_target(saved, flag):
         (QA | {"train_on_inputs": True}, "train_on_inputs", "--objective lm"),
         (flagged() | {"train": [0, 0, 0, 1]}, "train", "says what to train on"),
         (flagged(ignore=True), "ignore", "may say whether to train"),
+        (flagged(trainOnThis=False), "trainonthis", "may say whether to train"),
+        (flagged(should_mask=True), "should_mask", "may say whether to train"),
+        (QA | {"isCorrect": False}, "iscorrect", "marks a bad example"),
+        (QA | {"labels": False}, "labels", "marks a bad example"),
+        (QA | {"labels": [True, False]}, "labels", "marks some of the answer as bad"),
         (flagged(no_loss=True), "no_loss", "may say whether to train"),
         (flagged(metadata={"train": False}), "metadata", "may say whether to train"),
         (flagged(0, images=["kite.png"]), "images", "the model will not see"),
@@ -207,3 +215,9 @@ def test_a_resume_that_finds_other_rows_names_what_is_read_differently(tmp_path)
     assert changed_reading(before, now) == ""
     del before["reading"]
     assert "Now:\n    in 1 row, an assistant's turn is flagged" in changed_reading(before, now)
+
+
+@pytest.mark.parametrize(("name", "leaves_out"), [("training", False), ("skip", True), ("isExcluded", True)])
+def test_a_row_that_is_marked_to_be_left_out_is(saved, name, leaves_out):
+    path = saved(QA | {name: leaves_out}, QA | {"completion": "B", name: not leaves_out})
+    assert [target_texts(one) for one in examples(path)] == [["B<|eos|>"]]
