@@ -25,6 +25,7 @@ _REPLACES = [
     (_MESH, _MESH),
     (("eval_data", "eval_split"), ("eval_fraction",)),
     (("eval_fraction",), ("eval_data", "eval_split")),
+    (("rl.max_new_tokens",), ("seq_len", "scoring.max_new_tokens")),
     (("data",), ("loader.factory",)),
     (("loader.factory",), ("data", "streaming")),
 ]

@@ -56,7 +56,10 @@ class Measures:
             source.require_text("scores" if options.scores else "tasks")
         functions = load_score_functions(options.scores or [])
         if prompts:
-            rewards = {reward.name for reward in prompts.rewards}
+            rewards = {reward.name: reward.place.partition(": ")[2] for reward in prompts.rewards}
+            for each in functions:
+                if rewards.get(each.name) not in (None, each.place.partition(": ")[2]):
+                    raise UserError(f"{each.place}: a reward is named {each.name} too. Rename one.")
             functions = [*prompts.rewards, *(each for each in functions if each.name not in rewards)]
             self._scoring = Scoring(
                 functions, options.scoring, prompts.questions, prompts.seq_len, source, tokenizer, date

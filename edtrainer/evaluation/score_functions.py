@@ -46,7 +46,7 @@ class ScoreFunction:
                 result = _awaited(result)
         except Interrupted:
             raise
-        except Exception:
+        except (Exception, SystemExit):  # A reward may run the model's code, and that may call exit().
             raise UserError(f"{self.place} failed:\n{traceback.format_exc(limit=-3)}") from None
         result, count = result.tolist() if hasattr(result, "tolist") else result, len(columns["completions"])
         if not isinstance(result, list | tuple) or len(result) != count:
@@ -74,7 +74,13 @@ class ScoreFunction:
 
 
 def _awaited(coroutine: Coroutine) -> Any:
-    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
+    async def without_exit() -> Any:
+        try:
+            return await coroutine
+        except SystemExit as error:  # It would end the loop's thread.
+            raise RuntimeError("it called exit()") from error
+
+    future = asyncio.run_coroutine_threadsafe(without_exit(), _event_loop())
     try:
         return future.result()
     finally:

@@ -9,17 +9,18 @@ from edtrainer.config.load import ConfigFile
 from edtrainer.config.saved_model import load_beside_training
 from edtrainer.config.training import EvaluateOptions, MeshOptions
 from edtrainer.data.prepare import Prepared, prepare_evaluation
+from edtrainer.data.sources import resolve
 from edtrainer.engine.reporter import Record
 from edtrainer.evaluation.comparison import Comparer, Comparison, compare_tasks
 from edtrainer.evaluation.held_out import Evaluator
-from edtrainer.evaluation.measures import Measures
+from edtrainer.evaluation.measures import HeldOutPrompts, Measures
 from edtrainer.evaluation.preference_run import (
     choose_objective,
     differences_from_run,
     starting_weights,
     with_objective_for,
 )
-from edtrainer.evaluation.sources import by_source
+from edtrainer.evaluation.sources import by_source, source_names
 from edtrainer.evaluation.subject import Subject
 from edtrainer.inference.opening import OpenedModel
 from edtrainer.io.errors import RunFailed, UserError
@@ -29,10 +30,11 @@ from edtrainer.models.hf.loading import WeightSource
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.models.weights import Params
 from edtrainer.objectives.interface import Objective
-from edtrainer.objectives.registry import row_spec
+from edtrainer.objectives.registry import find_objective, row_spec
 from edtrainer.objectives.teacher import Teacher
 from edtrainer.planning.placement import Placement, place
 from edtrainer.pretrained.teacher import TeacherSource
+from edtrainer.rollouts.prompts import read_prompts
 from edtrainer.sharding.hosts import Hosts
 from edtrainer.sharding.joining import joined
 from edtrainer.tracking.progress import ProgressDisplay
@@ -41,7 +43,7 @@ from edtrainer.training.reference_pass import ReferencePass
 
 @dataclass(frozen=True)
 class EvalResult:
-    # These three are None with tasks and no data.
+    # These three are None with no data, or with prompts alone.
     loss: float | None
     label_tokens: int | None
     examples: int | None
@@ -82,6 +84,8 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
         opened = OpenedModel(settings, hosts)
         with hosts.together():
             settings = with_objective_for(opened.source, settings)
+            asks = settings.scores and not settings.against and _is_online(settings.objective)
+            settings = settings.model_copy(update={"objective": "auto"}) if asks else settings
             rows = row_spec(settings.objective)
         opened_base = _open_base(settings, opened, hosts)
         with hosts.together():
@@ -91,7 +95,7 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
             model = _Placed.of(opened.source.weights(), settings, seq_len, teacher.model if teacher else None)
             base = opened_base and model.beside(opened_base.source.weights(), settings)
         data = objective = reference = None
-        if settings.data is not None:
+        if settings.data is not None and not asks:
             data = hosts.leader_first(lambda: prepare_evaluation(settings, tokenizer, seq_len, rows))
         with hosts.together():
             if data and (objective := choose_objective(settings, data.shape)).needs_reference:
@@ -99,7 +103,8 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
                     starting_weights(settings.model, opened, objective), settings
                 )
             differences = differences_from_run(settings.model, seq_len)
-            measures = Measures(settings, data, rows, opened.source, tokenizer, opened.date)
+            prompts = _prompts(settings, opened, seq_len) if asks else None
+            measures = Measures(settings, data, rows, opened.source, tokenizer, opened.date, prompts)
         placement = model.placement
         facts = opened.facts(placement.decoder, placement.batch_size) | asdict(placement.choice.layout)
         facts |= {"data": data and data.fingerprint, "scores and tasks": measures.fingerprint}
@@ -131,6 +136,21 @@ def evaluate(config: ConfigFile = None, **options: Any) -> EvalResult:
             comparison = Comparison(settings.against, sources, compare_tasks(before, measured))
     counts = metrics.get("label_tokens"), data.examples if data else None
     return EvalResult(metrics.get("loss"), *counts, metrics | measured.fields(), comparison)
+
+
+def _is_online(objective: str) -> bool:
+    return objective != "auto" and find_objective(objective).is_online
+
+
+def _prompts(settings: EvaluateOptions, opened: OpenedModel, seq_len: int) -> HeldOutPrompts | None:
+    """Read rows as GRPO does, which need no answers."""
+    if settings.data is None:
+        return None
+    corpora = resolve(settings.data, settings, settings.split, held_out=True)
+    read = [read_prompts(corpus, settings, opened.tokenizer, opened.date, seq_len - 1) for corpus in corpora]
+    say("\n".join(line for each in read for line in each.describe()))
+    names = source_names([each.name for each in read])
+    return HeldOutPrompts({name: each.questions for name, each in zip(names, read, strict=True)}, seq_len, [])
 
 
 def _open_base(settings: EvaluateOptions, opened: OpenedModel, hosts: Hosts) -> OpenedModel | None:

@@ -46,7 +46,7 @@ def row_spec(name: str) -> RowSpec:
     if objective.is_online:
         raise UserError(
             f"objective: {name} samples its rows while it trains, so only `train` and `plan` take it. "
-            "To measure a model's answers, pass --scores to `eval`."
+            "To measure a model's answers to its prompts, give `eval` --scores too, and no --against."
         )
     return RowSpec(objective.rows, tuple(objective.fields))
 

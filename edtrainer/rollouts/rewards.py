@@ -16,8 +16,10 @@ from edtrainer.evaluation.score_functions import ScoreFunction, load_score_funct
 from edtrainer.evaluation.scoring import score_columns
 from edtrainer.io import time_limit as limits
 from edtrainer.io.errors import RunFailed, UserError
+from edtrainer.io.terminal import warn
 from edtrainer.objectives.rollouts import Rollout
 from edtrainer.sharding.hosts import Hosts
+from edtrainer.tracking.metric_names import direction
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Rewards:
             "log_extra": lambda column, values: None,  # For a table of TRL's, which is not kept here.
         }
         weights = options.reward_weights or [1.0] * len(entries)
-        self.models = models
+        self.models, self._columns = models, list[str]()
         entries = [models.get(entry, entry) if isinstance(entry, str) else entry for entry in entries]
         self.functions: list[ScoreFunction] = [
             ModelScore(each.name, each.function, each.place, weight)
@@ -71,9 +73,14 @@ class Rewards:
         return bool(self.functions)
 
     def check(self, questions: Sequence[Question]) -> None:
-        columns = score_columns(questions, [])
+        self._columns = [*score_columns(questions, [])]
         for function in self.functions:
-            function.check(columns)
+            function.check(self._columns)
+            if (function.weight or 0) > 0 and direction(function.name) < 0:
+                warn(
+                    f"{function.place}: by its name, the report and checkpoint.best take less of it to be "
+                    "better, though it is a reward. Rename it."
+                )
 
     def rate(
         self,
@@ -89,7 +96,10 @@ class Rewards:
 
         def call() -> tuple[dict[str, list[float | None]], dict[str, float]]:
             self._logged.clear()
-            columns = score_columns(questions, answers)
+            # A step's own rows may lack a column that others have.
+            columns = {name: [None] * len(answers) for name in self._columns} | score_columns(
+                questions, answers
+            )
             scores = {each.name: known.get(each.name) or each(columns) for each in self.functions}
             return scores, {name: fmean(values) for name, values in self._logged.items()}
 

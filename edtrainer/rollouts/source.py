@@ -57,6 +57,8 @@ class RolloutSource:
 
     def check(self, state: TrainState) -> None:
         """Sample the first step's answers now, show some, and warn of what will keep it from learning."""
+        if "groups" in self.cursor:  # A fork goes on with its parent's.
+            return
         asked, groups, figures = self._sample_step(state)
         self._checked = groups, figures
         if self.hosts.is_leader:

@@ -57,8 +57,13 @@ class Parent:
         ):
             warn("the data or its order is not the parent's, so the fork reads it from its start.")
             return {"batch": 0}
-        if isinstance(data.recipe, Sampled):  # Without any answers that the parent was still training on.
-            return {name: cursor[name] for name in ("batch", "prompt") if name in cursor}
+        if isinstance(data.recipe, Sampled):
+            rl = options.rl.model_dump(exclude_none=True)
+            if all(before.get(f"rl.{name}") == value for name, value in rl.items()):
+                return cursor
+            # Without any answers that the parent was still training on.
+            prompt = cursor.get("prompt", 0)
+            return {"batch": prompt // rl["prompts"] * rl["iterations"], "prompt": prompt}
         if batch_size == before["batch_size"]:
             return cursor
         if data.rows:
@@ -86,6 +91,7 @@ class Parent:
             "trained weights (--lora.*, --quantize, --trainable, --freeze) are others": fork.tuning
             != self.record.tuning,
             "added tokens (--add-tokens) are others": now["add_tokens"] != before.get("add_tokens"),
+            "rl.beta is 0, so no starting weights were kept": now["rl.beta"] and not before.get("rl.beta"),
             f"model is {before['model']}": now["model"] != before["model"],
             f"init is {before['init']}": now["init"] != before["init"],
             f"SGD has {'' if before['optimizer.b1'] else 'no '}momentum": len(has_momentum) > 1,

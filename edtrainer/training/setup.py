@@ -268,6 +268,11 @@ def set_up(options: TrainOptions, run: RunFolder, hosts: Hosts) -> Setup:
 
 def _objective(options: TrainOptions, data: Prepared) -> Objective:
     objective = find_objective(objective_name(options.objective, data.shape), *option_groups(options))
+    if options.lora.dropout and (objective.is_online or objective.needs_reference):
+        raise UserError(
+            f"lora.dropout would add noise to the ratios of the objective {objective.name}, whose other side "
+            "has none. Leave it out."
+        )
     if isinstance(objective, LanguageModel):
         objective.z_loss = options.z_loss
     elif options.z_loss:

@@ -1,6 +1,7 @@
 """Whole runs of GRPO."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,11 @@ import yaml
 
 import edtrainer
 from edtrainer import RunFailed, UserError
+from edtrainer.config.rl import RewardOptions
+from edtrainer.evaluation.questions import Question
+from edtrainer.evaluation.score_functions import ScoreFunction
+from edtrainer.rollouts.rewards import Rewards
+from edtrainer.sharding.hosts import Hosts
 from tests.helpers import records, write_rows, write_weights
 from tests.processes import ended, hosts_running
 from tests.rollouts.task import ROWS, task_options
@@ -124,3 +130,43 @@ def test_plan_counts_the_prompts_and_writes_a_config_for_train(options, tmp_path
     assert (plan.steps, plan.answers_at_a_time) == (10, 64)
     written = yaml.safe_load(plan.config.read_text())
     assert (written["objective"], written["rl"], "batch_size" in written) == ("grpo", rl, False)
+
+
+@pytest.mark.slow
+def test_a_fork_between_iterations_takes_its_parents_steps_and_eval_scores_its_prompts(options, tmp_path):
+    given = {"rl": options["rl"] | {"iterations": 2}, "checkpoint": {"every": 3}, "steps": 5}
+    parent = edtrainer.train(**options | given, out=tmp_path / "parent")
+    fork = edtrainer.train(fork=parent.out / "checkpoints/3", out=tmp_path / "fork")
+    assert steps_of(fork.out, "loss")[-2:] == steps_of(parent.out, "loss")[3:]
+    with pytest.raises(UserError, match=r"rl\.beta is 0"):
+        edtrainer.train(fork=parent.out / "checkpoints/3", rl={"beta": 0.1}, out=tmp_path / "beta")
+
+    def is_even(remainder, **columns):
+        return [float(each % 2 == 0) for each in remainder]
+
+    asked = {"data": options["data"], "objective": "grpo", "scoring": {"max_new_tokens": 2}}
+    found = edtrainer.evaluate(model=fork.out, scores=[is_even], **asked)
+    assert found.loss is None and found.metrics["scores/is_even"] == 0.5
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_reward_that_exits_is_an_error(is_async):
+    def exits(completions):
+        raise SystemExit(0)
+
+    async def exits_later(completions):
+        raise SystemExit(0)
+
+    with pytest.raises(UserError, match="failed"):
+        ScoreFunction("exits", exits_later if is_async else exits, "rewards")({"completions": ["a"]})
+
+
+def test_a_column_that_a_steps_rows_lack_is_none():
+    def has_total(completions, total):
+        return [float(each is not None) for each in total]
+
+    rewards = Rewards(RewardOptions(rewards=[has_total]))
+    lacking, having = (Question(None, {}, "Q", None, columns) for columns in ({}, {"total": 1}))
+    rewards.check([lacking, having])
+    answer = SimpleNamespace(text="A", tokens=[1], finish="stop", _replace=dict)
+    assert rewards.rate([lacking], [answer], Hosts())[0] == [{"scores": {"has_total": 0.0}, "reward": 0.0}]
