@@ -6,6 +6,7 @@ from typing import Any
 
 from edtrainer.io.errors import UserError
 from edtrainer.io.files import to_path
+from edtrainer.io.terminal import say
 
 CARRIED = (
     *("seq_len", "batch_size", "micro_batch_size", "remat", "dtype", "attention", "lora.rank", "quantize"),
@@ -24,10 +25,14 @@ def searched_options(given: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError(
             f"{path}: it cannot set {unknown[0]!r:.80}. Its options may be: {', '.join(CARRIED)}."
         )
-    named = {name for name, value in given.items() if value is not None}
-    outdated = [
-        "mesh." if any(name.startswith("mesh.") for name in named) else "",
-        "optimizer.lr" if given.get("optimizer.name") not in (None, options.get("optimizer.name")) else "",
-        "batch_size" if "rewards" in named else "",
-    ]
-    return {name: value for name, value in options.items() if not name.startswith((*filter(None, outdated),))}
+    outdated = list[str]()
+    if any(name.startswith("mesh.") and value is not None for name, value in given.items()):
+        outdated += ["mesh."]
+    if given.get("optimizer.name") not in (None, options.get("optimizer.name")):
+        outdated += ["optimizer."]
+    if given.get("objective") not in (None, "auto", "lm", "sft"):
+        outdated += ["optimizer.lr", *["batch_size"] * bool(given.get("rewards"))]
+    options = {name: value for name, value in options.items() if not name.startswith(tuple(outdated))}
+    if taken := [f"{name} {value}" for name, value in options.items() if name not in given]:
+        say(f"from {path}, unless you give others: {', '.join(taken)}")
+    return options

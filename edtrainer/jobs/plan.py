@@ -248,7 +248,11 @@ def _write_config(settings: PlanOptions, carried: dict[str, Any], work: Workload
         "dtype": work.stated_dtype,
         "attention": settings.attention,
         "optimizer.name": settings.optimizer.name,
-        **({} if work.state_dtype == "float32" else {"optimizer.state_dtype": work.state_dtype}),
+        **(
+            {}
+            if work.state_dtype == "float32" and not settings.trainable
+            else {"optimizer.state_dtype": work.state_dtype}
+        ),
         **({"optimizer.offload": True} if chosen.layout.offload else {}),
         "micro_batch_size": chosen.layout.micro_batch_size,
         "remat": chosen.layout.remat,

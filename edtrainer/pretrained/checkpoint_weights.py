@@ -32,8 +32,10 @@ class CheckpointWeights(WeightSource):
         self._merged = read_merged(architecture.config, self.tuning, self.stored)
         self._held: Params = {}
         # An export goes back and forth between the weights that share a tensor, as Phi-3's qkv_proj.
-        groups = ({name for name, _ in held} for held in Naming.published(architecture).sources.values())
-        self._fused = {name: group for group in groups for name in group}
+        self._fused = {name: {name} for name in architecture.weights}
+        for naming in Naming.published(architecture), Naming.in_memory(architecture):
+            for names in ({name for name, _ in held} for held in naming.sources.values()):
+                self._fused |= {name: self._fused[name] | names for name in names}
 
     def stack(self, name: str, mesh: Mesh, dtype: str) -> jax.Array:
         if name in self._stored.keys() - self._frozen.keys():
@@ -56,7 +58,10 @@ class CheckpointWeights(WeightSource):
         if name not in self._held:
             # One tensor's stacks at a time, so that a small machine can export a large model.
             kept = self._fused[stands_for(name)]
-            self._held = {key: held for key, held in self._held.items() if stands_for(key) in kept}
+            # Adapters are small, and are read across weights.
+            self._held = {
+                key: held for key, held in self._held.items() if stands_for(key) in kept or ".lora_" in key
+            }
             self._held[name] = self._restore(name, self._stored[name], host_mesh())
         return np.asarray(self._held[name])[index]
 

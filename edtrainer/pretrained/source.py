@@ -117,6 +117,11 @@ class ModelSource:
         """
         trained = tuple(sorted({*self.tokens, *tokens}))
         if self.base:
+            if saved_vocabulary(locate(self.name, [ADAPTER_WEIGHTS], "model"), self.architecture):
+                raise UserError(
+                    f"add_tokens: {self.name} is an adapter with its own embedding or head, which cannot "
+                    "take new rows. Merge it first, with `edtrainer export`; or pass --add-tokens none."
+                )
             base = self.base.with_rows(tokens, new)
             return replace(self, base=base, architecture=base.architecture, tokens=trained)
         architecture = _resized(self.architecture, max(new, default=0) + 1)

@@ -29,6 +29,7 @@ from edtrainer.io.terminal import say
 from edtrainer.kernels.cross_entropy import chunk_tokens
 from edtrainer.loader.client import Loader
 from edtrainer.models.decoder import Decoder
+from edtrainer.models.hf.adapters import Adapted
 from edtrainer.models.hf.loading import WeightSource, start_trained
 from edtrainer.models.hf.units import ALL_LINEAR, find_targets, sparse_tuning, units
 from edtrainer.models.layers.lora import Lora
@@ -90,8 +91,15 @@ class LanguageProblem(EngineProblem):
         defaults = optimizer.defaults(options.steps, LanguageModel.learning_rate, partial=True)
         self.rule = optimizer.model_copy(update=defaults | optimizer.model_dump(exclude_none=True)).rule()
         self.power = 2 if self.rule.name == "sgd" else 1
-        # `train` has the same default rates, and others for other objectives.
-        self.carried = [name for name in CARRIED if name != "optimizer.lr" or optimizer.lr]
+        # `train` has the same defaults for these, and better ones for other objectives and chips.
+        given = {
+            "optimizer.lr": optimizer.lr,
+            "dtype": options.dtype,
+            "attention": options.attention != "auto",
+        }
+        self.carried = [name for name in CARRIED if given.get(name, True)]
+        # With LoRA, `train` would go on with an adapter's own.
+        self.takes_lora = not isinstance(weights, Adapted)
         if options.candidates == "all" and options.mode == "guided":
             now = {
                 "remat": placement.decoder.remat,

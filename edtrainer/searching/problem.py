@@ -43,6 +43,7 @@ class Problem(Protocol):
     # If it has variants: the layouts that they may have, the faster first, and its narrower optimizer states.
     layouts: Sequence[Options] = ()
     state_dtypes: Sequence[str] = ()
+    takes_lora: bool = True
     seed: int = 0
     # The options of `train` that its selection file holds.
     carried: Sequence[str] = ()

@@ -14,7 +14,7 @@ _MOST_CORRECTION = 1.1
 def find_rivals(bench: Bench) -> tuple[Candidate | None, list[Candidate]]:
     """Return plain LoRA at the highest rank that fits, and the other ways that fit, the likeliest first."""
     narrowest = min(min(unit.shape) for unit in bench.problem.units.values())
-    ranks = [rank for rank in _RANKS if rank <= max(1, narrowest)]
+    ranks = [rank for rank in _RANKS if rank <= narrowest and bench.problem.takes_lora]
     states: list[Options] = [{}, *({"optimizer.state_dtype": name} for name in bench.problem.state_dtypes)]
     plain = _first_that_fits(bench, ({"lora.rank": rank} for rank in ranks))
     highest = int(plain.options["lora.rank"]) if plain else 0
@@ -24,7 +24,7 @@ def find_rivals(bench: Bench) -> tuple[Candidate | None, list[Candidate]]:
     if higher := [rank for rank in ranks if rank > highest]:
         rivals.append(_first_that_fits(bench, ({"lora.rank": rank, **states[-1]} for rank in higher)))
     # Quantising costs quality, so it is tried only where ranks are scarce.
-    if highest < min(_USUAL_RANK, ranks[0]):
+    if highest < min(_USUAL_RANK, max(ranks, default=0)):
         usual = [rank for rank in higher if rank <= _USUAL_RANK]
         quantised = ({"lora.rank": rank, "quantize": bits} for rank in usual for bits in ("int8", "nf4"))
         rivals.append(_first_that_fits(bench, quantised))

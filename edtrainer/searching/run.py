@@ -65,7 +65,7 @@ def run_search(
             outputs.journal if outputs else None, {"metric": metric, **(settings or {})}
         ) as journal:
             if journal.version == 1:  # It goes on as it began: with subsets alone, by squared gradients.
-                problem.layouts, problem.power = (), 2
+                problem.layouts, problem.power, problem.carried = (), 2, ()
             bench = Bench(problem, rule, limit or device_memory, journal)
             winner = method(bench, options.steps, options.budget)
             untrained = bench.variant(winner.options).value(winner.selection, 0)

@@ -8,7 +8,8 @@ from safetensors.numpy import load_file
 
 import edtrainer
 from edtrainer.io.errors import UserError
-from tests.helpers import records, text_rows, write_rows, write_weights
+from edtrainer.models.hf.units import unfrozen
+from tests.helpers import architecture, records, text_rows, write_rows, write_weights
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +84,11 @@ def test_dora_with_whole_modules_and_new_tokens_starts_as_the_model_resumes_and_
 def test_a_choice_that_would_not_do_what_it_says_is_refused(inputs, tmp_path, given, message):
     with pytest.raises(UserError, match=message):
         edtrainer.train(**inputs, **given, steps=1, out=tmp_path)
+
+
+def test_freeze_takes_the_published_names_of_experts_and_refuses_some_of_them():
+    model = architecture(model_type="mixtral", num_local_experts=4)
+    left = dict(unfrozen(model, ["model.layers.0.block_sparse_moe.*", "*.w2.weight"]))
+    assert (left["router"], left["experts_up"]) == ((1,), (1,)) and "experts_down" not in left
+    with pytest.raises(UserError, match="only some of the experts"):
+        unfrozen(model, ["*.experts.0.*"])

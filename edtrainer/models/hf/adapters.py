@@ -18,7 +18,7 @@ from edtrainer.models.hf.naming import Naming
 from edtrainer.models.hf.peft_layout import PREFIX, expert_factors, fused_experts, head_module, places
 from edtrainer.models.hf.tensor_files import DTYPES, Safetensors
 from edtrainer.models.hf.units import adaptable, is_parameter
-from edtrainer.models.layers.lora import Lora, magnitudes
+from edtrainer.models.layers.lora import Lora
 from edtrainer.models.tuning.tuning import TABLES, Tuning, stands_for
 from edtrainer.models.weights import Params
 
@@ -61,7 +61,7 @@ class Adapted(WeightSource):
         targets = tuple(name for name in adaptable(self.architecture) if name in used)
         self.lora = Lora(config.rank, config.alpha, targets, dora=config.dora)
         self.tuning = Tuning(
-            "float32", lora=self.lora, tokens=config.tokens, whole=self._naming.layers_of(saved)
+            "float32", lora=self.lora, tokens=config.tokens, whole=naming.layers_of(self._saved)
         )
         if problems := sorted(self._problems(saved)):
             raise UserError(
@@ -117,12 +117,12 @@ class Adapted(WeightSource):
         name, _, form = key.partition(".")
         if form in ("", "all", "rows"):
             return self.tensor(name, index)[list(tuning.tokens) if form == "rows" else ...]
-        arrays = self._adapter(name, index)
-        return (
-            magnitudes(self.tensor(name, index), name)
-            if form == "magnitude" and not arrays
-            else arrays.get(key)
-        )
+        if not (arrays := self._adapter(name, index)) and self.lora.dora:
+            raise UserError(
+                f"{self._folder}: its DoRA is on some layers only, and here it would train on all. Merge it "
+                "first, with `edtrainer export`."
+            )
+        return arrays.get(key)
 
     def _adapter(self, name: str, index: Index) -> dict[str, np.ndarray]:
         keys = f"{name}.lora_a", f"{name}.lora_b", f"{name}.magnitude"

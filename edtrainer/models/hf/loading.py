@@ -73,10 +73,13 @@ class WeightSource(ABC):
         config, frozen = self.architecture.config, self.frozen(tuning, mesh)
         trained = start_trained(config, tuning, frozen, mesh, seed)
         for key, weight in tuning.trained(config).items():
-            if key not in trained:  # From the files, since a frozen copy may be quantised, or absent.
-                whole, layers = self.stack(stands_for(key), mesh, "float32"), _in_stack(config, key, weight)
-                pick = jax.jit(partial(jnp.take, indices=layers, axis=0), out_shardings=weight.sharding(mesh))
-                trained[key] = whole if whole.shape == weight.shape else pick(whole)
+            # From the files, since a frozen copy may be quantised, or absent.
+            if key in self.architecture.weights:
+                trained[key] = self.stack(key, mesh, "float32")
+            elif key not in trained:
+                spans = (range(at, at + 1) for at in _in_stack(config, key, weight))
+                layers = [self._layers(stands_for(key), span, mesh, "float32") for span in spans]
+                trained[key] = jax.jit(jnp.concatenate, out_shardings=weight.sharding(mesh))(layers)
         return trained, frozen
 
     def _layers(self, name: str, which: range, mesh: Mesh, dtype: str) -> jax.Array:

@@ -88,9 +88,9 @@ class Naming:
     def module(self, name: str, index: Index) -> str:
         return self.find(name, index)[0].name.rpartition(".")[0]
 
-    def layers_of(self, tensors: Iterable[str]) -> Whole:
-        """Return the weights that those tensors hold, each with its layers."""
-        held = {(name, index[:1]) for tensor in tensors for name, index in self.sources[tensor]}
+    def layers_of(self, tensors: Iterable[tuple[str, Index]]) -> Whole:
+        """Return the weights that some of our tensors are in, each with its layers."""
+        held = {(name, index[:1]) for name, index in tensors}
         return tuple(
             (name, layers)
             for name, weight in self.architecture.weights.items()

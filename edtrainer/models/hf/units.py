@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from edtrainer.io.errors import UserError
 from edtrainer.models.families import Architecture
 from edtrainer.models.families.multimodal import INSIDE
-from edtrainer.models.hf.naming import Naming
+from edtrainer.models.hf.naming import Index, Naming
 from edtrainer.models.tuning.selection import Selection, Unit
 from edtrainer.models.tuning.tuning import TABLES, Tuning, Whole
 
@@ -64,15 +64,16 @@ def find_targets(architecture: Architecture, asked: Iterable[str]) -> tuple[str,
 
 def find_modules(architecture: Architecture, asked: Iterable[str]) -> Whole:
     """Return the weights of every module whose path ends with one of the names."""
-    names, found = _tensor_names(Naming.in_memory(architecture)), []
-    for module in asked:
+    naming = Naming.in_memory(architecture)
+    names, found = _tensor_names(naming), []
+    for module in (each for each in asked if not (each == "score" and architecture.config.score)):
         if not (matches := [tensor for name, tensor in names.items() if f".{module}." in f".{name}"]):
             raise UserError(
                 f"lora.modules_to_save: this model has no module {module!r}. Give the end of a module's "
                 f"path, as in these: {_examples(name.rpartition('.')[0] for name in names)}."
             )
         found += matches
-    return Naming.in_memory(architecture).layers_of(found)
+    return naming.layers_of(each for tensor in found for each in naming.sources[tensor])
 
 
 def saved_modules(architecture: Architecture, whole: Whole) -> list[str]:
@@ -83,25 +84,27 @@ def saved_modules(architecture: Architecture, whole: Whole) -> list[str]:
 
 def unfrozen(architecture: Architecture, globs: Iterable[str]) -> Whole:
     """Return what no glob matches. A tensor's name in the files and in transformers' model both count."""
-    naming, frozen = Naming.in_memory(architecture), set[str]()
-    names, published = _tensor_names(naming), Naming.published(architecture)
-    for name, held in published.sources.items():
-        if (
-            name not in names
-            and held[0][0] != "score"
-            and len(held) == len(naming.sources[naming.find(*held[0])[0].name])
-        ):
-            names[name] = naming.find(*held[0])[0].name
+    naming, frozen = Naming.in_memory(architecture), set[tuple[str, Index]]()
+    names = {name: naming.sources[tensor] for name, tensor in _tensor_names(naming).items()}
+    names |= {
+        name: held for name, held in Naming.published(architecture).sources.items() if held[0][0] != "score"
+    }
     for glob in globs:
-        if not (matches := {tensor for name, tensor in names.items() if fnmatchcase(name, glob)}):
+        if not (matches := [held for name, held in names.items() if fnmatchcase(name, glob)]):
             raise UserError(
                 f"freeze: {glob} matches no weight. A glob must match a whole name, so put * around a part "
                 f"of one. The names are like these: {_examples(names)}."
             )
-        frozen |= matches
-    if not (left := naming.layers_of(set(names.values()) - frozen)):
+        frozen.update(*matches)
+    left = {each for held in naming.sources.values() for each in held} - frozen
+    for name, (at, *_) in sorted({(n, i[:1]) for n, i in left} & {(n, i[:1]) for n, i in frozen}):
+        raise UserError(
+            f"freeze: it matches only some of the experts in {naming.module(name, (at, 0))}, and they train "
+            "together. Match all of them, or none."
+        )
+    if not left:
         raise UserError("freeze: that leaves no weight to train. Leave out a glob, or train an adapter.")
-    return left
+    return naming.layers_of(left)
 
 
 def target_names(architecture: Architecture, targets: Sequence[str]) -> list[str]:

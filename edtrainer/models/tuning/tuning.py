@@ -97,7 +97,9 @@ class Tuning:
         for name in sorted(TABLES & whole.keys() - weights.keys()) if self.tokens else ():
             rows = _with_outputs(whole[name], len(self.tokens))
             weights[f"{name}.rows"] = replace(rows, axes=(None, rows.axes[1]))
-        return weights | ({"score.all": whole["score"]} if weights and config.score else {})
+        return weights | (
+            {"score.all": whole["score"]} if weights and config.score and "score" not in weights else {}
+        )
 
     def runs(self, config: DecoderConfig) -> list[range]:
         """Group the layers that train the same slices. Checkpoints name those arrays after these runs."""
