@@ -158,6 +158,16 @@ def lora(model: str, environments: Path, scratch: Path, steps: int) -> None:
     show_steps("LoRA of rank 16, 4 x 256", runs)
 
 
+def lean(model: str, environments: Path, scratch: Path, steps: int) -> None:
+    """The options that save memory, beside our own default."""
+    command = [*ours(scratch / "cache", 256), "--model", model, "--data", random_rows(scratch)]
+    narrow = ["--optimizer.state-dtype", "int8"]
+    ways = {"edtrainer": [], "int8 state": narrow, "and selective remat": [*narrow, "--remat", "selective"]}
+    show_steps(
+        "dense, 4 x 256", {name: measure(name, command + flags, steps) for name, flags in ways.items()}
+    )
+
+
 def hybrid(model: str, environments: Path, scratch: Path, steps: int) -> None:
     (scratch / "hybrid").mkdir()
     (scratch / "hybrid/config.json").write_text(json.dumps(HYBRID))
@@ -203,6 +213,7 @@ CONTESTS = {
     "lora": lora,
     "easydel": easydel,
     "hybrid": hybrid,
+    "lean": lean,
 }
 
 
