@@ -9,7 +9,13 @@ from collections.abc import Sequence
 
 from edtrainer import __version__
 from edtrainer.cli.flags import Parser, command_parser, parse
-from edtrainer.cli.process import fill_closed_streams, outlive_readers, stop_cleanly, tune_process
+from edtrainer.cli.process import (
+    fill_closed_streams,
+    hide_late_writes,
+    outlive_readers,
+    stop_cleanly,
+    tune_process,
+)
 from edtrainer.io.errors import EdtrainerError, Interrupted
 from edtrainer.io.terminal import say
 
@@ -27,6 +33,7 @@ def entry() -> int:
     stop_cleanly(sys.argv[1:])
     tune_process(sys.argv[1:])
     outlive_readers(sys.argv[1:])
+    hide_late_writes()
     return main(sys.argv[1:])
 
 

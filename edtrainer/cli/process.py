@@ -5,6 +5,7 @@ import os
 import platform
 import signal
 import sys
+from types import TracebackType
 
 from edtrainer.io.errors import Interrupted
 from edtrainer.io.terminal import forgiving
@@ -27,6 +28,18 @@ def outlive_readers(arguments: list[str]) -> None:
     sys.stderr = forgiving(sys.stderr)
     if arguments[:1] in (["train"], ["demo"], ["search"], ["run"]):
         sys.stdout = forgiving(sys.stdout)
+
+
+def hide_late_writes() -> None:
+    """After a failed save, each of TensorStore's other writes prints that Orbax has closed its event loop."""
+    usual = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # Only native code calls it with no frame above.
+        if not (trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"):
+            usual(kind, error, trace)
+
+    sys.excepthook = hook
 
 
 def stop_cleanly(arguments: list[str]) -> None:

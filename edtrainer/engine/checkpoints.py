@@ -45,14 +45,16 @@ def _orbax() -> ModuleType:
     from orbax.checkpoint._src.multihost import multihost
 
     multihost._DEFAULT_BARRIER_TIMEOUT = _SAVE_TIMEOUT_S  # It has no option.
-    logging.getLogger("absl").addFilter(_is_not_about_space)
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(_is_not_about_space)
     return orbax.checkpoint
 
 
 def _is_not_about_space(record: logging.LogRecord) -> bool:
     """Each of Orbax's threads logs a full disk with a traceback, before the run ends with one message."""
-    is_from_orbax = "orbax" in record.pathname
-    return not (is_from_orbax and _NO_SPACE.search(f"{record.getMessage()} {record.exc_info}"))
+    text = f"{record.pathname} {record.getMessage()} {record.exc_info}"
+    # What is never retrieved are the errors of a failed save's other writes.
+    return not ("orbax" in text and (_NO_SPACE.search(text) or "exception was never retrieved" in text))
 
 
 def _open_manager(folder: Path, **options: Any) -> Any:
