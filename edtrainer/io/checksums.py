@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from pydantic import TypeAdapter, ValidationError
 
 from edtrainer.io.files import explained, open_binary, read_json, write_json
 
@@ -38,6 +37,8 @@ def write_record(path: str, value: Any) -> None:
 
 def read_record(path: str, kind: Any) -> Any:
     """Return a value of the type `kind`, or None if it is absent or damaged and must be made again."""
+    from pydantic import TypeAdapter, ValidationError  # `doctor --full` uses this module without it.
+
     value = read_json(path)
     # The first release wrote the bare value.
     if isinstance(value, dict) and value.keys() & {"checksum", "record"}:

@@ -9,7 +9,7 @@ from edtrainer.io.errors import UserError
 from edtrainer.models.layers.lora import Lora
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.planning.chips import GIB, Machine
-from edtrainer.planning.layouts import Candidate, Constraints, rank_layouts
+from edtrainer.planning.layouts import Candidate, Constraints, host_bytes, may_offload, rank_layouts
 from edtrainer.planning.workload import Workload
 from edtrainer.sharding.mesh import describe
 
@@ -43,10 +43,18 @@ def nothing_fits(
     """Say what would fit. LoRA is suggested only with `frozen_dtype`, the stored weights' type."""
     smallest = min(candidate.memory.peak for candidate in ranked)
     ways = list(_ways_out(work, machine, given, frozen_dtype)) or ["a smaller model"]
+    offloading = ""
+    if may_offload(work, machine, given):
+        layouts = rank_layouts(work, machine, replace(given, offload=True))
+        least = min(layouts, key=lambda candidate: candidate.memory.peak)
+        offloading = (
+            f" With the optimizer offloaded it needs {least.memory.peak / GIB:,.1f} GiB, and "
+            f"{host_bytes(work, least.layout) / GIB:,.1f} GiB of the host's for each."
+        )
     return (
         f"This does not fit: a step needs an estimated {smallest / GIB:,.1f} GiB on each of {machine.chips} "
-        f"{machine.chip.name} device(s), which have {machine.chip.memory / GIB:,.1f} GiB. Any of these would:"
-        + "".join(f"\n  {way}" for way in ways)
+        f"{machine.chip.name} device(s), which have {machine.chip.memory / GIB:,.1f} GiB.{offloading} "
+        "Any of these would fit:" + "".join(f"\n  {way}" for way in ways)
     )
 
 
@@ -60,7 +68,8 @@ def _ways_out(
             f"unset, which gives {describe(layout.mesh)}, micro_batch_size {layout.micro_batch_size} and "
             f"remat {layout.remat}{', with the optimizer offloaded' * layout.offload}"
         )
-        return
+        if not layout.offload:  # Someone who has turned it off wants another way.
+            return
     # In order of how much each changes what is learned.
     for dtype in ("bfloat16", "int8") if work.optimizer else ():
         if _best(replace(work, state_dtype=dtype), machine, given):
@@ -88,10 +97,9 @@ def _ways_out(
         for factor in (2**doublings for doublings in range(1, 11)):
             larger = replace(machine, chips=machine.chips * factor)
             batch_size = work.batch_size if work.batch_size % larger.chips == 0 else larger.chips
-            if _best(replace(work, batch_size=batch_size), larger, Constraints()):
-                yield f"{larger.chips} such devices" + f", with --batch-size {batch_size}" * (
-                    not work.generation
-                )
+            if best := _best(replace(work, batch_size=batch_size), larger, Constraints()):
+                batch = f", with --batch-size {batch_size}" * (not work.generation)
+                yield f"{larger.chips} such devices{batch}{' (offloading)' * best.layout.offload}"
                 break
 
 

@@ -41,10 +41,15 @@ def rank_layouts(work: Workload, machine: Machine, given: Constraints) -> list[C
     if given.offload and machine.chip.platform == "cpu":
         raise UserError("optimizer.offload moves state from an accelerator to its host, and this is a CPU.")
     ranked = _ranked(work, machine, given, bool(given.offload))
-    if ranked[0].fits or given.offload is not None or not work.optimizer or machine.chip.platform == "cpu":
+    if ranked[0].fits or not may_offload(work, machine, given):
         return ranked
     offloaded = [each for each in _ranked(work, machine, given, True) if each.fits]
     return offloaded + ranked
+
+
+def may_offload(work: Workload, machine: Machine, given: Constraints) -> bool:
+    """Whether offloading the optimizer is the planner's choice."""
+    return given.offload is None and bool(work.optimizer) and machine.chip.platform != "cpu"
 
 
 def _ranked(work: Workload, machine: Machine, given: Constraints, offload: bool) -> list[Candidate]:

@@ -151,13 +151,16 @@ def test_lora_learns_with_adafactor_as_with_adamw_and_a_run_without_the_floor_re
     ("given", "message"),
     [
         ({"quantize": 4}, "quantize has no effect without LoRA"),
-        ({"lora": {"rank": 2, "targets": "q_proj, lm_head"}}, "no layer 'lm_head'"),
+        ({"lora": {"rank": 2, "targets": "q_proj, w_proj"}}, "no layer 'w_proj'"),
         ({"lora": {"rank": 2}, "trainable": "some.json"}, "Keep one"),
         ({"lora": {"rank": 2}, "init": "random"}, "init is random"),
         ({"preference": {"beta": 0.2}}, "preference.beta has no effect with the objective lm"),
     ],
 )
-def test_options_that_would_do_nothing_are_refused(inputs, tmp_path, given, message):
+def test_options_that_would_do_nothing_are_refused(inputs, tmp_path, monkeypatch, given, message):
+    monkeypatch.chdir(tmp_path)
+    selection = {"format": "edtrainer-trainable", "version": 1, "trainable": {"lm_head": "ALL"}}
+    (tmp_path / "some.json").write_text(json.dumps(selection))
     with pytest.raises(UserError, match=message):
         edtrainer.train(**inputs, **given, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()

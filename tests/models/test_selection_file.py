@@ -59,7 +59,7 @@ def test_another_model_is_refused_even_if_only_frozen_layers_differ(path, units)
     ("change", "message"),
     [
         ({"format": "other"}, "not a selection"),
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"trainable": {}}, "nothing would train"),
         ({"trainable": ["out"]}, "must map layers"),
         ({"trainable": {"outt": "ALL"}}, "no dense or convolution layer 'outt'.*out"),

@@ -39,7 +39,7 @@ def gpu(kind, capability, memory=10 * GIB):
 @pytest.mark.parametrize(
     ("model", "machine", "ending"),
     [
-        ("llama-3.1-8b", "--topology l40s --seq-len 2048", "--lora.rank 16"),
+        ("llama-3.1-8b", "--topology rtx5090 --seq-len 2048", "--lora.rank 16"),
         ("llama-3.1-8b", "--topology gpu-16gb --seq-len 2048", "--lora.rank 16 --quantize nf4"),
         ("llama-3.1-70b", "--topology h100 --seq-len 4096", "--lora.rank 16 --quantize nf4"),
         ("mixtral-8x7b", "--topology l40s --seq-len 2048", "--lora.rank 16 --quantize nf4"),
@@ -79,7 +79,7 @@ def test_the_type_in_the_weights_files_wins_over_config_json(tmp_path):
 
 def test_random_weights_are_not_advised_lora(tmp_path):
     (tmp_path / "run.yaml").write_text(f"model: {MODELS / 'llama-3.1-8b'}\ninit: random\n")
-    assert "lora" not in edtrainer.plan("run.yaml", topology="l40s").advice
+    assert "lora" not in edtrainer.plan("run.yaml", topology="rtx5090").advice
 
 
 @pytest.mark.parametrize(
@@ -129,4 +129,5 @@ def test_plan_sees_the_share_of_a_gpu_that_train_takes(monkeypatch):
     environment = {}
     monkeypatch.setattr("os.environ", environment)
     tune_process(["plan"])
+    assert int(environment.pop("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB")) >= 64
     assert environment == {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}

@@ -99,16 +99,29 @@ def test_experts_are_shared_out_when_moving_tokens_costs_less_than_moving_weight
 def test_when_nothing_fits_each_way_out_really_fits(capsys):
     work = {
         "model": str(EXAMPLES / "models/llama-3.1-70b"),
-        "topology": "h100-8",
+        "topology": "h100-4",
         "seq_len": 8192,
         "batch_size": 8,
     }
     assert main(["plan", "--json", *(f"--{name}={value}" for name, value in work.items())]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["fits"], result["config"], result["compiled_peak_bytes"]) == (False, None, None)
-    assert "--optimizer.name adafactor" in result["advice"] and "16 such devices" in result["advice"]
-    assert edtrainer.plan(**work, optimizer={"name": "adafactor"}).fits
-    assert edtrainer.plan(**work | {"topology": "h100-16", "batch_size": 16}).fits
+    offloaded = edtrainer.plan(**work, optimizer={"offload": True}).estimated_peak_bytes
+    assert f"With the optimizer offloaded it needs {offloaded / 2**30:.1f} GiB" in result["advice"]
+    assert result["advice"].splitlines()[1:] == [
+        "  --lora.rank 16",
+        "  --seq-len 2048",
+        "  8 such devices, with --batch-size 8 (offloading)",
+    ]
+    for way in ({"lora": {"rank": 16}}, {"seq_len": 2048}, {"topology": "h100-8"}):
+        assert edtrainer.plan(**work | way).fits
+
+
+def test_an_optimizer_with_less_state_is_advised_where_it_fits():
+    work = {"model": EXAMPLES / "models/llama-3.1-70b", "topology": "h100-8", "seq_len": 8192}
+    advice = edtrainer.plan(**work, optimizer={"offload": False}).advice
+    assert "optimizer.offload and remat unset" in advice and "--optimizer.name adafactor" in advice
+    assert edtrainer.plan(**work, optimizer={"name": "adafactor", "offload": False}).fits
 
 
 def test_a_config_is_carried_over_and_only_a_plan_is_replaced(tmp_path):
