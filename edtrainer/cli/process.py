@@ -5,7 +5,6 @@ import os
 import platform
 import signal
 import sys
-from types import TracebackType
 
 from edtrainer.io.errors import Interrupted
 from edtrainer.io.terminal import forgiving
@@ -32,14 +31,15 @@ def outlive_readers(arguments: list[str]) -> None:
 
 def hide_late_writes() -> None:
     """After a failed save, each of TensorStore's other writes prints that Orbax has closed its event loop."""
-    usual = sys.excepthook
+    usual = sys.unraisablehook
 
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
         # Only native code calls it with no frame above.
+        trace = unraisable.exc_traceback
         if not (trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"):
-            usual(kind, error, trace)
+            usual(unraisable)
 
-    sys.excepthook = hook
+    sys.unraisablehook = hook
 
 
 def stop_cleanly(arguments: list[str]) -> None:
