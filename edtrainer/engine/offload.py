@@ -72,7 +72,8 @@ def without_masters(state: TrainState) -> TrainState:
     for name, master in (state.masters or {}).items():
         place = params[name].sharding
         params[name].delete()
-        params[name] = jax.device_put(master, place)
+        # Compiled, because newer versions of JAX cannot copy a step's output between a CPU's two memories.
+        params[name] = jax.jit(lambda whole: whole, out_shardings=place)(master)
     return state._replace(params=params, masters=None)
 
 
