@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from edtrainer.engine.feed import Cursor
-from edtrainer.engine.offload import with_masters
+from edtrainer.engine.offload import fetched, with_masters
 from edtrainer.engine.orbax_paths import address
 from edtrainer.engine.state import TrainState, is_on_host
 from edtrainer.engine.terms import PyTree
@@ -270,9 +270,7 @@ def _checksums(items: PyTree) -> dict[str, int]:
     }
     sums = jax.device_get(_sum_bits({name: leaf for name, leaf in named.items() if not is_on_host(leaf)}))
     for name in sorted(named.keys() - sums.keys()):  # One at a time, since the devices may not hold them all.
-        sums[name] = int(
-            _sum_bits(jax.device_put(named[name], named[name].sharding.with_memory_kind("device")))
-        )
+        sums[name] = int(_sum_bits(fetched(named[name])))
     return {name: int(sums[name]) for name in named}
 
 

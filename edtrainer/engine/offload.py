@@ -70,11 +70,19 @@ def without_masters(state: TrainState) -> TrainState:
     """Bring the float32 weights back to the devices. Their working copies are deleted."""
     params = dict(state.params)
     for name, master in (state.masters or {}).items():
-        place = params[name].sharding
         params[name].delete()
-        # Compiled, because newer versions of JAX cannot copy a step's output between a CPU's two memories.
-        params[name] = jax.jit(lambda whole: whole, out_shardings=place)(master)
+        params[name] = fetched(master)
     return state._replace(params=params, masters=None)
+
+
+def fetched(array: Array) -> Array:
+    """Return a copy in the devices' memory."""
+    # Compiled, because newer versions of JAX cannot copy a step's output between a CPU's two memories.
+    return jax.jit(_same, out_shardings=array.sharding.with_memory_kind("device"))(array)
+
+
+def _same(array: Array) -> Array:
+    return array
 
 
 def update_offloaded(
