@@ -1,6 +1,7 @@
 """A tiny run for benchmarks/faults.py, and one launch of it as real processes."""
 
 import contextlib
+import io
 import os
 import pty
 import random
@@ -63,8 +64,9 @@ class Launch(contextlib.AbstractContextManager):
     def __init__(self, run: Run, flags: list, timeout: int = 300) -> None:
         self.run, self.output_is_closed, self._printed, self._earlier_step = run, False, b"", run.logged
         run.last_launch = self
-        self._output, theirs = run.seeded.choice([os.pipe, pty.openpty])()
-        os.set_blocking(self._output, False)
+        ours, theirs = run.seeded.choice([os.pipe, pty.openpty])()
+        os.set_blocking(ours, False)
+        self._output = io.FileIO(ours)  # Once closed, the bare number may be another thread's file.
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             joining = [
@@ -100,8 +102,7 @@ class Launch(contextlib.AbstractContextManager):
             host.kill()
             host.wait()
         self._read()
-        if not self.output_is_closed:
-            os.close(self._output)
+        self._output.close()
         orphans = []
         for worker in psutil.wait_procs(self._workers, timeout=0)[1]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -119,13 +120,13 @@ class Launch(contextlib.AbstractContextManager):
 
     def _read(self) -> None:
         with contextlib.suppress(OSError):
-            while not self.output_is_closed and (more := os.read(self._output, 2**16)):
+            while not self._output.closed and (more := self._output.read(2**16)):
                 self._printed += more
 
     def close_output(self) -> None:
         self._read()
         self.output_is_closed = True
-        os.close(self._output)
+        self._output.close()
 
     def has_ended(self) -> bool:
         return all(
