@@ -4,6 +4,7 @@ They go to this one compilation, not into the environment, where a flag that thi
 the process.
 """
 
+import ctypes
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -78,13 +79,21 @@ def compile_step(
     required, reason = dict(required or {}), None
     if options := usable_options(overlap_options(mesh), mesh, required):
         try:
-            return lowered.compile(options | required)
+            return _compile(lowered, options | required)
         except Exception as error:  # Of several types. Lack of memory counts too: overlap raises the peak.
             reason = f"{' '.join(str(error).split()) or type(error).__name__:.400}"
     # Outside the handler, so that a step that cannot compile at all raises its own error and no other.
-    compiled = lowered.compile(required or None)
+    compiled = _compile(lowered, required)
     if reason:
         on_refusal(reason)
+    return compiled
+
+
+def _compile(lowered: jax.stages.Lowered, options: dict) -> jax.stages.Compiled:
+    compiled = lowered.compile(options or None)
+    # glibc would keep the hundreds of megabytes that the compiler has freed, for the whole run.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
     return compiled
 
 

@@ -1,7 +1,7 @@
 """The one training step, and its counterpart for evaluation."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ def make_train_step(
     survey: Survey | None = None,
     used_rows: UsedRows | None = None,
     shares_key: bool = False,
+    by_weight: bool = False,
 ) -> jax.stages.Wrapped:
     """Return the jitted step: (state, frozen, batch) -> (state, report). The state is donated."""
     backward = make_backward(loss_fn, mesh, abstract, micro_batches, replica_dtype, used_rows, shares_key)
@@ -41,10 +42,12 @@ def make_train_step(
     def train_step(state: TrainState, frozen: PyTree, batch: PyTree) -> tuple[TrainState, StepReport]:
         result = backward(state, survey(state.params, frozen, batch) if survey else frozen, batch)
         grad_norm, finite = check_finite(result)
-        if state.masters is None:
-            state = lax.cond(finite, partial(apply_gradients, optimizer, result), lambda same: same, state)
-        else:
+        if state.masters is not None:
             state = update_offloaded(optimizer, abstract, result.gradients, grad_norm, finite, state)
+        elif by_weight:
+            state = _update_by_weight(optimizer, result.gradients, grad_norm, finite, state)
+        else:
+            state = lax.cond(finite, partial(apply_gradients, optimizer, result), lambda same: same, state)
         state = state._replace(step=state.step + 1)
         return state, StepReport(result.loss, grad_norm, finite, checksum(batch), result.outcome)
 
@@ -66,6 +69,23 @@ def apply_gradients(
     )
     params = optax.apply_updates(state.params, updates)
     return state._replace(params=params, optimizer=moments, carried=result.carried)
+
+
+def _update_by_weight(
+    optimizer: Any, gradients: PyTree, norm: jax.Array, finite: jax.Array, state: TrainState
+) -> TrainState:
+    """Give each weight a branch of its own, so that the updates take turns with one scratch memory."""
+
+    def update(name: str, weight: jax.Array, moments: PyTree) -> tuple[jax.Array, PyTree]:
+        own = ({name: each} for each in (gradients[name], moments, weight))
+        updates, new = optimizer.update(*own, step=state.step, norm=norm)
+        return optax.apply_updates(weight, updates[name]), new[name]
+
+    params, moments = dict(state.params), dict(state.optimizer)
+    for name in params:
+        old = params[name], moments[name]
+        params[name], moments[name] = lax.cond(finite, partial(update, name), lambda *same: same, *old)
+    return state._replace(params=params, optimizer=moments)
 
 
 def make_eval_step(

@@ -18,6 +18,7 @@ from edtrainer.objectives.policy import START
 from edtrainer.objectives.reference_table import as_arrays
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.optimizers.updates import OwnRates, ParameterKind, build_optimizer
+from edtrainer.sharding.mesh import platform_of
 from edtrainer.sharding.rules import replicated
 
 
@@ -72,6 +73,8 @@ def train_program(
         objective.survey_fn(decoder, micro_batches),
         objective.used_rows if objective.is_online else None,
         shares_key=True,
+        # Otherwise XLA's CPU backend widens the moments of all weights at once.
+        by_weight=rule.state_dtype != "float32" and platform_of(mesh) == "cpu",
     )
     return TrainProgram(
         decoder, step, optimizer, state, frozen, objective.abstract_batch(batch_size, seq_len, mesh)

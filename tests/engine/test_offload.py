@@ -55,6 +55,18 @@ def test_offloading_changes_no_weight_and_skips_a_bad_step():
         assert np.abs(weight - plain.params[name]).mean() < 2e-6, name
 
 
+def test_int8_state_is_widened_a_weight_at_a_time_with_the_same_result(monkeypatch):
+    config = architecture(hidden_size=128, intermediate_size=1024, num_hidden_layers=8).config
+    decoder, rule = Decoder(config, mesh_of(), remat="full"), UpdateRule(lr=1e-4, state_dtype="int8")
+    scratch = train_program(decoder, rule, 1, 32, 1).compile().memory_analysis().temp_size_in_bytes
+    by_weight, _, _ = two_steps(decoder, rule)
+    gradients = sum(weight.nbytes for weight in by_weight.params.values())
+    assert scratch < 1.6 * gradients  # A float32 copy of one moment would make it 2.
+    monkeypatch.setattr("edtrainer.objectives.program.platform_of", lambda mesh: "gpu")
+    for name, weight in two_steps(decoder, rule)[0].params.items():
+        assert np.abs(weight - by_weight.params[name]).mean() < 1e-7, name
+
+
 @pytest.mark.parametrize(
     ("settings", "mesh"), [({}, {"sp": 2, "tp": 2}), pytest.param(MIXTURE, {"ep": 2}, marks=pytest.mark.slow)]
 )
