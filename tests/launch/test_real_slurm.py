@@ -123,7 +123,8 @@ def test_each_gpu_goes_to_one_task(flags, gpus):
 
 
 @pytest.mark.parametrize("shell", ["salloc --nodes=2 --ntasks=2", "srun --nodes=2 --wait=0 --pty bash"])
-def test_a_command_typed_in_an_allocation_runs_alone_unless_srun_starts_it(shell, tmp_path):
+def test_a_command_typed_in_an_allocation_runs_alone_unless_srun_starts_it(shell, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHELL", "/bin/sh")  # What salloc starts. Only a login sets it.
     (tmp_path / "place.py").write_text(SAY_PLACE)
     typed = shlex.join([sys.executable, str(tmp_path / "place.py")])
     lines = f"{typed}; srun --overlap {typed} </dev/null; exit\n"
