@@ -142,10 +142,7 @@ def check_ending(launch: Launch, name: str) -> None:
     assert launch.output_is_closed or fault.says in launch.log, f"it did not say '{fault.says}'"
     # A host whose peer vanishes inside a collective can only pass on JAX's error.
     assert name in SILENT or "Traceback" not in launch.log, "a traceback"
-    # When hosts fail together, one may pass on another's error just before it meets its own.
-    passed_on = launch.log.count("error: host ")
-    most = max(passed_on, launch.log.count("error: ") - passed_on)
-    assert name in SILENT or most <= len(statuses), "more than one error for a host"
+    assert name in SILENT or launch.log.count("error: ") <= len(statuses), "more than one error for a host"
 
 
 def ends_as_an_unbroken_run(run: Run) -> bool:

@@ -33,6 +33,7 @@ class Watchdog:
         self._hosts, self._timeout, self._stall_timeout = hosts, timeout, stall_timeout
         self._ending, self._beats = f"{hosts.prefix}/ending", f"{hosts.prefix}/beats"
         self._done = threading.Event()
+        self._passing_on = threading.Lock()  # Held from the report of another host's error to the end.
         self._heard_at = time.monotonic()
         # For each host: its last beat and when that was new, and since when it has been behind at what count.
         self._beat_at: dict[int, tuple[int, float]] = {}
@@ -52,7 +53,8 @@ class Watchdog:
 
     def announce(self, status: int, message: str) -> None:
         """Tell the others that this host is ending, and end it if its own clean-up hangs."""
-        self._done.set()
+        with self._passing_on:
+            self._done.set()
         timer = threading.Timer(_CLEAN_UP_S, end_process, (status, message))
         timer.daemon = True
         timer.start()
@@ -76,11 +78,12 @@ class Watchdog:
             except RuntimeError:
                 continue  # The other thread decides when silence has lasted too long.
             self._heard_at = time.monotonic()
-            if endings and not self._done.is_set():
-                status, message = json.loads(endings[0][1])
-                say(f"error: {message}")
-                time.sleep(LINGER_S * hosts.serves_store)
-                end_process(status)
+            with self._passing_on:
+                if endings and not self._done.is_set():
+                    status, message = json.loads(endings[0][1])
+                    say(f"error: {message}")
+                    time.sleep(LINGER_S * hosts.serves_store)
+                    end_process(status)
 
     def _await_answers(self) -> None:
         """A call to a store that has frozen never returns, so another thread must keep the time."""

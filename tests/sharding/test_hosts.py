@@ -117,6 +117,22 @@ def test_a_stall_of_all_hosts_ends_them_but_a_long_save_does_not(watched):
         assert "no host has taken a step" in ending(30)
 
 
+def test_a_host_that_passes_on_an_error_ends_before_it_can_report_one_of_its_own(monkeypatch):
+    passed_on, ended = threading.Event(), threading.Event()
+    monkeypatch.setattr(watchdog, "_BEAT_S", 0.005)
+    monkeypatch.setattr(watchdog, "LINGER_S", 0.2)
+    monkeypatch.setattr(watchdog, "say", lambda message: passed_on.set())
+    monkeypatch.setattr(watchdog, "end_process", lambda *_: ended.set())
+    monkeypatch.setattr(watchdog, "_CLEAN_UP_S", 1e6)
+    leader = Hosts(0, 2, Store({"job/ending/1": json.dumps([1, "host 1: the disk is full"])}), "job")
+    leader.serves_store = True
+    dog = watchdog.Watchdog(leader, timeout=30, stall_timeout=30)
+    assert passed_on.wait(30)
+    dog.announce(1, "the disk is full")
+    assert ended.is_set()
+    dog.stop()
+
+
 def test_gpu_hosts_keep_a_compile_cache_only_if_all_see_the_same(tmp_path, monkeypatch, capsys):
     host, settings = threading.local(), {}
     config = SimpleNamespace(jax_compilation_cache_dir=str(tmp_path), update=settings.__setitem__)
