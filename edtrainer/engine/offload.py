@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from edtrainer.engine.by_weight import update_weight
 from edtrainer.engine.state import HOST, TrainState, is_on_host, shardings
 from edtrainer.engine.terms import PyTree
 
@@ -99,12 +100,9 @@ def update_offloaded(
 
         def update(gradient: Array, old: dict, layer: Array | None, name: str = name) -> dict:
             weight = old.get("master", old["working"])
-            updates, new = optimizer.update(
-                *({name: each} for each in (gradient.astype(weight.dtype), old["moments"], weight)),
-                **dict[str, Any](step=state.step, norm=norm, layer=layer),
-            )
-            after = weight + updates[name]
-            new = {"master": after, "working": after.astype(old["working"].dtype), "moments": new[name]}
+            own = gradient.astype(weight.dtype), weight, old["moments"]
+            after, moments = update_weight(optimizer, name, *own, step=state.step, norm=norm, layer=layer)
+            new = {"master": after, "working": after.astype(old["working"].dtype), "moments": moments}
             return optax.tree.where(is_finite, {key: new[key] for key in old}, old)
 
         arrays, layout = (_arrays_of(each, name) for each in (state, abstract))

@@ -1,7 +1,7 @@
 """The one training step, and its counterpart for evaluation."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import optax
 from jax import lax
 from jax.sharding import Mesh
 
+from edtrainer.engine.by_weight import update_by_weight
 from edtrainer.engine.gradients import Backward, UsedRows, accumulate, make_backward, widened
 from edtrainer.engine.offload import update_offloaded
 from edtrainer.engine.state import TrainState, shardings
@@ -45,7 +46,7 @@ def make_train_step(
         if state.masters is not None:
             state = update_offloaded(optimizer, abstract, result.gradients, grad_norm, finite, state)
         elif by_weight:
-            state = _update_by_weight(optimizer, result.gradients, grad_norm, finite, state)
+            state = update_by_weight(optimizer, result.gradients, grad_norm, finite, state)
         else:
             state = lax.cond(finite, partial(apply_gradients, optimizer, result), lambda same: same, state)
         state = state._replace(step=state.step + 1)
@@ -69,23 +70,6 @@ def apply_gradients(
     )
     params = optax.apply_updates(state.params, updates)
     return state._replace(params=params, optimizer=moments, carried=result.carried)
-
-
-def _update_by_weight(
-    optimizer: Any, gradients: PyTree, norm: jax.Array, finite: jax.Array, state: TrainState
-) -> TrainState:
-    """Give each weight a branch of its own, so that the updates take turns with one scratch memory."""
-
-    def update(name: str, weight: jax.Array, moments: PyTree) -> tuple[jax.Array, PyTree]:
-        own = ({name: each} for each in (gradients[name], moments, weight))
-        updates, new = optimizer.update(*own, step=state.step, norm=norm)
-        return optax.apply_updates(weight, updates[name]), new[name]
-
-    params, moments = dict(state.params), dict(state.optimizer)
-    for name in params:
-        old = params[name], moments[name]
-        params[name], moments[name] = lax.cond(finite, partial(update, name), lambda *same: same, *old)
-    return state._replace(params=params, optimizer=moments)
 
 
 def make_eval_step(
