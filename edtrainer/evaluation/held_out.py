@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from edtrainer.data.prepare import Prepared
+from edtrainer.data.prepared import Prepared
 from edtrainer.engine.compiler import compile_step
 from edtrainer.engine.evaluation import mean_outcome, summed_outcome
 from edtrainer.engine.reporter import Record

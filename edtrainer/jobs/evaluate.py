@@ -8,7 +8,8 @@ from typing import Any
 from edtrainer.config.load import ConfigFile
 from edtrainer.config.saved_model import load_beside_training
 from edtrainer.config.training import EvaluateOptions, MeshOptions
-from edtrainer.data.prepare import Prepared, prepare_evaluation
+from edtrainer.data.prepare import prepare_evaluation
+from edtrainer.data.prepared import Prepared
 from edtrainer.data.sources import resolve
 from edtrainer.engine.reporter import Record
 from edtrainer.evaluation.comparison import Comparer, Comparison, compare_tasks

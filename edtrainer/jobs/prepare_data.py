@@ -10,7 +10,9 @@ from edtrainer.config.load import ConfigFile, load_options
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.listing import StoredTokens, stored_examples
 from edtrainer.data.markers import add_tokens, split_markers_warning
-from edtrainer.data.prepare import Prepared, Preparer, tokenizer_for
+from edtrainer.data.prepare import tokenizer_for
+from edtrainer.data.prepared import Prepared
+from edtrainer.data.preparer import Preparer
 from edtrainer.data.sources import resolve
 from edtrainer.data.store import Store
 from edtrainer.data.tokenizer import Tokenizer, read_model_config

@@ -8,8 +8,9 @@ from edtrainer.config.planning import PlanOptions
 from edtrainer.config.rl import MAX_ANSWERS, RewardOptions, names_model
 from edtrainer.config.training import TrainOptions
 from edtrainer.data import order
-from edtrainer.data.prepare import evaluation_corpora, source_quotas
+from edtrainer.data.prepare import evaluation_corpora
 from edtrainer.data.prepared import Prepared, Sampled
+from edtrainer.data.preparer import source_quotas
 from edtrainer.data.sources import Corpus, resolve
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.evaluation.measures import HeldOutPrompts

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from edtrainer.data.prepare import Prepared
-from edtrainer.data.prepared import Factory
+from edtrainer.data.prepared import Factory, Prepared
 from edtrainer.engine.feed import Cursor, Feed
 from edtrainer.loader.client import Loader, merge_cursors
 from edtrainer.sharding.hosts import own_blocks, own_rows

@@ -16,7 +16,8 @@ from jax import lax
 from edtrainer.config.search import SearchOptions
 from edtrainer.config.searched import CARRIED
 from edtrainer.config.training import TrainOptions
-from edtrainer.data.prepare import Prepared, prepare_training
+from edtrainer.data.prepare import prepare_training
+from edtrainer.data.prepared import Prepared
 from edtrainer.engine.compile_cache import use_compile_cache
 from edtrainer.engine.compiler import compile_step
 from edtrainer.engine.evaluation import mean_outcome

@@ -8,7 +8,7 @@ from datetime import date
 from edtrainer.config.data import Source
 from edtrainer.config.planning import PlanOptions
 from edtrainer.data.markers import add_tokens
-from edtrainer.data.prepare import Preparer
+from edtrainer.data.preparer import Preparer
 from edtrainer.data.sources import Corpus, resolve
 from edtrainer.io.errors import UserError
 from edtrainer.io.terminal import say

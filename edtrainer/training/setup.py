@@ -10,7 +10,8 @@ import jax
 from edtrainer import __version__
 from edtrainer.config.rows import RowSpec
 from edtrainer.config.training import TrainOptions
-from edtrainer.data.prepare import Prepared, prepare_training
+from edtrainer.data.prepare import prepare_training
+from edtrainer.data.prepared import Prepared
 from edtrainer.data.reading import READING, reading_of
 from edtrainer.data.tokenizer import Tokenizer
 from edtrainer.evaluation.measures import Measures

@@ -9,8 +9,8 @@ from edtrainer.config.load import load_options
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.lanes import Lanes
 from edtrainer.data.order import Order
-from edtrainer.data.prepare import Prepared, Preparer
-from edtrainer.data.prepared import Stored, Streamed
+from edtrainer.data.prepared import Prepared, Stored, Streamed
+from edtrainer.data.preparer import Preparer
 from edtrainer.data.reading import reading_of
 from edtrainer.data.sources import resolve
 from edtrainer.data.tokenizer import Tokenizer

@@ -14,7 +14,8 @@ from edtrainer.config.data import DataOptions, LoaderOptions
 from edtrainer.config.rows import RowSpec
 from edtrainer.data import lanes
 from edtrainer.data.order import Order
-from edtrainer.data.prepare import Preparer, tokenizer_for
+from edtrainer.data.prepare import tokenizer_for
+from edtrainer.data.preparer import Preparer
 from edtrainer.data.sources import resolve
 from edtrainer.data.tracing import stored_examples, streamed_examples
 from edtrainer.engine.step import checksum
