@@ -25,14 +25,20 @@ class Stored:
             names = [part.name for part in _parts_folder(path).iterdir()]
             self.starts += sorted(int(name) for name in names if name.isdecimal())
         with contextlib.suppress(FileNotFoundError):
-            self.size = self.starts[-1] + _part(path, self.starts[-1]).stat().st_size
+            try:
+                self.size = self.starts[-1] + _part(path, self.starts[-1]).stat().st_size
+            except FileNotFoundError:  # The writer has just joined the parts.
+                self.starts, self.size = [0], path.stat().st_size
 
     def read(self, start: int, end: int) -> bytes:
-        return b"".join(
-            _read(_part(self.path, first), max(start, first) - first, min(end, last) - first)
-            for first, last in zip(self.starts, [*self.starts[1:], self.size], strict=True)
-            if max(start, first) < min(end, last)
-        )
+        try:
+            return b"".join(
+                _read(_part(self.path, first), max(start, first) - first, min(end, last) - first)
+                for first, last in zip(self.starts, [*self.starts[1:], self.size], strict=True)
+                if max(start, first) < min(end, last)
+            )
+        except FileNotFoundError:  # The writer has joined the parts since they were listed.
+            return _read(self.path, start, min(end, self.size))
 
     def join(self) -> None:
         """Leaves one plain file. A kill at any point leaves the content as it was."""

@@ -81,6 +81,22 @@ def test_a_file_in_a_bucket_holds_what_was_flushed_whenever_its_writer_is_killed
         assert (stored.size, stored.read(start, stored.size)) == (len(expected), expected[start:])
 
 
+@pytest.mark.parametrize("when", ["listed", "measured"])
+def test_a_reader_loses_nothing_when_the_writer_joins_the_parts_under_it(bucket_folder, monkeypatch, when):
+    path, expected = bucket_folder / "log", random.Random(0).randbytes(2000)
+    file = open_to_append(Stored(path), 0)
+    for start in range(0, 2000, 250):
+        file.append(expected[start : start + 250])
+        file.flush()
+    stored = Stored(path)
+    listed = [path.with_name(f"{start:015}") for start in stored.starts[1:]]
+    file.close()
+    if when == "listed":
+        monkeypatch.setattr(type(path), "iterdir", lambda _: iter(listed))
+        stored = Stored(path)
+    assert listed and (stored.size, stored.read(100, 5000)) == (2000, expected[100:])
+
+
 def test_a_killed_runs_folder_resumes_after_a_copy_from_its_bucket(bucket_folder, tmp_path):
     killed = MetricsLog(bucket_folder / "metrics.jsonl", 0)
     for step in range(1, 41):
