@@ -16,6 +16,7 @@ from edtrainer.jobs.prepare_data import prepare_data
 from tests.data.helpers import SHARED, SMOL, target_texts, turns
 
 pytestmark = pytest.mark.reference
+needs_data = pytest.mark.skipif(not SHARED.is_dir(), reason=f"needs GSM8K and Tiny Shakespeare in {SHARED}")
 
 _TRL = importlib.util.find_spec("trl")
 TEMPLATES = Path(_TRL.origin).parent / "chat_templates" if _TRL else Path("trl is not installed")
@@ -58,6 +59,7 @@ def encode(tokenizer, template, row):
     return {"input_ids": (tokens & 0x7FFFFFFF).tolist(), "loss_mask": (tokens < 0).astype(int).tolist()}
 
 
+@needs_data
 def test_gsm8k_gives_the_reference_counts_and_transformers_ids(tmp_path, theirs):
     lines = (SHARED / "gsm8k_test_200.jsonl").read_text().splitlines()
     (tmp_path / "16.jsonl").write_text("\n".join(lines[:16]))
@@ -69,11 +71,13 @@ def test_gsm8k_gives_the_reference_counts_and_transformers_ids(tmp_path, theirs)
         assert target_texts(example, theirs.decode) == [row["answer"] + "<|im_end|>"]
 
 
+@needs_data
 def test_gsm8k_packs_with_under_two_percent_padding():
     result = prepare_data(data=SHARED / "gsm8k_train_2000.jsonl", model=SMOL, seq_len=2048)
     assert result.tokens > 0.98 * result.rows * 2048
 
 
+@needs_data
 def test_a_long_text_file_equals_transformers_on_the_whole_file(theirs):
     [example] = prepare_data(data=SHARED / "tinyshakespeare.txt", model=SMOL).iter_examples()
     assert example["input_ids"] == [
