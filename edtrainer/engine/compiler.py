@@ -51,6 +51,8 @@ _GPU: Options = {
     **{f"xla_gpu_enable_pipelined_{collective}": True for collective in _COLLECTIVES},
     **{f"xla_gpu_pipeline_{collective}": "COLLECTIVE_PIPELINING_MODE_ON" for collective in _COLLECTIVES},
 }
+# With XLA's own fp8 matmuls in place of cuBLAS's, a step on an H100 is slower than in bfloat16.
+_GPU_FP8: Options = {"xla_gpu_enable_triton_gemm": False}
 
 
 def warn_of_refusal(reason: str) -> None:
@@ -77,7 +79,10 @@ def compile_step(
     with jax.default_matmul_precision("highest" if dtype == "float32" else None):
         lowered = step.lower(*arguments)
     required, reason = dict(required or {}), None
-    if options := usable_options(overlap_options(mesh), mesh, required):
+    has_gpu_fp8 = platform_of(mesh) == "gpu" and "f8E4M3FN" in lowered.as_text()
+    if options := usable_options(
+        {**overlap_options(mesh), **(_GPU_FP8 if has_gpu_fp8 else {})}, mesh, required
+    ):
         try:
             return _compile(lowered, options | required)
         except Exception as error:  # Of several types. Lack of memory counts too: overlap raises the peak.

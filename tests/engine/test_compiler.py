@@ -70,6 +70,16 @@ def test_any_gpu_hides_latency():
     assert overlap_options(chips("NVIDIA L4", "gpu"))["xla_gpu_enable_latency_hiding_scheduler"]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [("float8_e4m3fn", {"xla_gpu_enable_triton_gemm": False}), ("bfloat16", None)]
+)
+def test_a_gpu_leaves_only_fp8_steps_to_cublas(monkeypatch, spy, dtype, expected):
+    monkeypatch.setattr(compiler, "platform_of", lambda _: "gpu")
+    step = jax.jit(lambda seed: draw(seed).astype(dtype))
+    compile_step(step, mesh_of(), "bfloat16", np.arange(4, dtype=np.uint32))
+    assert spy.steps == [expected]
+
+
 def test_compiler_options_never_override_the_users_or_fail_where_unknown(monkeypatch):
     wanted = HARMLESS | {"xla_no_such_option": True, "xla_cpu_ftz": True}
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_cpu_ftz=false")
