@@ -121,25 +121,22 @@ def _arrays_of(state: TrainState, name: str) -> dict[str, PyTree]:
 
 
 def _layer_by_layer(update: Any, gradient: Array, arrays: PyTree, layout: PyTree) -> PyTree:
-    """Fetch the next layer while this one is updated and sent back. A count is the same for all layers."""
+    """Fetch, update and send back each layer in turn. A count is the same for all layers.
 
-    def take(stack: Array, layer: Array | int) -> Array:
-        return lax.dynamic_slice_in_dim(stack, layer, 1) if stack.ndim else stack
+    No layer is fetched ahead: beside a write in flight, XLA would copy the whole stack to read from it.
+    """
 
-    def put(stack: Array, piece: Array, layer: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(stack, piece, layer, 0) if stack.ndim else piece
+    def one(layer: Array, stacks: PyTree) -> PyTree:
+        def take(stack: Array, before: Array) -> Array:
+            return lax.dynamic_slice_in_dim(stack, layer, 1) if stack.ndim else before
 
-    def fetch(stacks: PyTree, layer: Array | int) -> PyTree:
-        stacks = jax.tree.map(lambda now, before: now if now.ndim else before, stacks, arrays)
-        return _fetch(jax.tree.map(partial(take, layer=layer), stacks), layout)
+        def put(stack: Array, piece: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(stack, piece, layer, 0) if stack.ndim else piece
 
-    def one(layer: Array, carry: tuple) -> tuple:
-        stacks, pieces = carry
-        following = fetch(stacks, (layer + 1) % len(gradient))
-        pieces = _send(update(take(gradient, layer), pieces, layer), layout)
-        return jax.tree.map(partial(put, layer=layer), stacks, pieces), following
+        pieces = _fetch(jax.tree.map(take, stacks, arrays), layout)
+        return jax.tree.map(put, stacks, _send(update(take(gradient, gradient), pieces, layer), layout))
 
-    return lax.fori_loop(0, len(gradient), one, (arrays, fetch(arrays, 0)))[0]
+    return lax.fori_loop(0, len(gradient), one, arrays)
 
 
 def _move(space: Any, arrays: PyTree, layout: PyTree) -> PyTree:
