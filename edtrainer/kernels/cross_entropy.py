@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
@@ -23,10 +24,10 @@ from edtrainer.sharding.mesh import REPLICAS, free_sizes, is_in_replica, platfor
 from edtrainer.sharding.rules import compute_spec, mesh_axes, on_each_device, weight_specs
 
 
-def chunk_tokens(tokens: int, platform: str) -> int:
+def chunk_tokens(tokens: int, platform: str, remat: str | None = None) -> int:
     """Tokens per chunk. Each chunk also rewrites the head's gradient, which a fast chip hides only
-    behind a large matmul."""
-    return min(tokens, 256 if platform == "cpu" else 1024)
+    behind a large matmul. A step that recomputes nothing has memory to spare for a larger one."""
+    return min(tokens, {"cpu": 256, "gpu": 2048 if remat == "none" else 1024}.get(platform, 1024))
 
 
 def token_loss(
@@ -183,19 +184,38 @@ def _cross_entropy(
     target: Int[Array, " tokens"],
     vocab_axes: tuple[str, ...],
     z_loss: float,
+    in_one_pass: bool,
 ) -> tuple[Array, ...]:
     """Return each token's loss, whether its target is the likeliest, any z-loss, and the gradient."""
     part = logits.shape[-1]
     ids = jnp.arange(part) + (lax.axis_index(vocab_axes) * part if vocab_axes else 0)
-    peak = lax.pmax(logits.max(-1), vocab_axes)
-    shifted, is_target = logits - peak[:, None], ids == target[:, None]
-    total, chosen = lax.psum((jnp.exp(shifted).sum(-1), jnp.where(is_target, logits, 0).sum(-1)), vocab_axes)
+    is_target = ids == target[:, None]
+    if in_one_pass:
+        own_peak, total, chosen = _online_softmax(logits, is_target)
+        total *= jnp.exp(own_peak - (peak := lax.pmax(own_peak, vocab_axes)))
+    else:
+        peak = lax.pmax(logits.max(-1), vocab_axes)
+        total, chosen = jnp.exp(logits - peak[:, None]).sum(-1), jnp.where(is_target, logits, 0).sum(-1)
+    shifted, (total, chosen) = logits - peak[:, None], lax.psum((total, chosen), vocab_axes)
     loss, softmax = jnp.log(total) - (chosen - peak), jnp.exp(shifted) / total[:, None]
     if not z_loss:
         return loss, chosen >= peak, softmax - is_target
     log_z = jnp.log(total) + peak
     penalty = z_loss * log_z**2
     return loss + penalty, chosen >= peak, penalty, softmax * (1 + 2 * z_loss * log_z[:, None]) - is_target
+
+
+def _online_softmax(logits: Array, is_target: Array) -> tuple[Array, Array, Array]:
+    """Each token's largest logit, its softmax's sum relative to that, and its target's logit, in one read."""
+
+    def merged(one: tuple, other: tuple) -> tuple:
+        peak = jnp.maximum(one[0], other[0])
+        fade = jnp.exp(jnp.minimum(one[0], other[0]) - peak)
+        total = jnp.where(one[0] >= other[0], one[1] + other[1] * fade, other[1] + one[1] * fade)
+        return peak, total, one[2] + other[2]
+
+    each = logits, jnp.ones_like(logits), jnp.where(is_target, logits, 0)
+    return lax.reduce(each, (jnp.finfo(logits.dtype).min, *np.zeros(2, logits.dtype)), merged, (1,))
 
 
 def _chunked(
@@ -214,7 +234,7 @@ def _chunked(
         jnp.pad(array[order], [(0, -tokens % chunk)] + [(0, 0)] * (array.ndim - 1))
         for array in (hidden, targets, weights)
     )
-    on_cpu = platform_of(settings.mesh) == "cpu"
+    on_cpu, on_gpu = (platform_of(settings.mesh) == each for each in ("cpu", "gpu"))
     multiply = cpu_matmul if on_cpu else einsum
     held = partial(cpu_operand, matmul_dtype=settings.matmul_dtype) if on_cpu else lambda array: array
     *their_head, head = map(held, heads)
@@ -229,7 +249,7 @@ def _chunked(
             theirs = capped(multiply("td,vd->tv", held(target), *their_head), divergence.teacher_softcap)
             loss, *others, d_logits = divergence.of(logits, theirs, vocab_axes)
         else:
-            loss, *others, d_logits = _cross_entropy(logits, target, vocab_axes, settings.z_loss)
+            loss, *others, d_logits = _cross_entropy(logits, target, vocab_axes, settings.z_loss, on_gpu)
         found = jnp.where(weight != 0, loss, 0), *others
         write = partial(lax.dynamic_update_slice_in_dim, start_index=index * chunk, axis=0)
         per_token = jax.tree.map(write, per_token, found)

@@ -157,7 +157,7 @@ class Policy:
                 "objective: its loss asks for logits, and with needs_score_head the model has none."
             )
         decoder, targets = self.decoder, targets or self.batch["targets"]
-        chunk = cross_entropy.chunk_tokens(weights.size, platform_of(decoder.mesh))
+        chunk = cross_entropy.chunk_tokens(weights.size, platform_of(decoder.mesh), decoder.remat)
         hidden, softcap = self.hidden, decoder.config.logit_softcap
         if temperature != 1:  # This divides the capped logits.
             hidden, softcap = scaled(hidden, 1 / temperature), softcap and softcap / temperature

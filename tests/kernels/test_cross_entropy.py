@@ -144,3 +144,15 @@ def test_z_loss_and_its_gradients_match_the_formula():
         jax.jit(jax.value_and_grad(f, (0, 1), has_aux=True))(*inputs(0, 0.6)) for f in (ours, formula)
     )
     assert_same(got, expected)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "tp": 2}])
+def test_a_gpus_single_pass_over_the_logits_matches_the_reference(monkeypatch, sizes):
+    monkeypatch.setattr(cross_entropy, "platform_of", lambda _: "gpu")
+    fast, plain = with_gradients(token_loss, mesh_of(**sizes), 7), with_gradients(plain_loss)
+    for seed in range(3):
+        hidden, *rest = inputs(seed, 0.7)
+        assert_same(fast(hidden, *rest), plain(hidden, *rest))
+    # Logits of some hundreds would overflow any sum that is not relative to the largest.
+    np.testing.assert_allclose(fast(50 * hidden, *rest)[0], plain(50 * hidden, *rest)[0], rtol=1e-5)
+    assert np.isnan(fast(hidden * np.nan, *rest)[0])
