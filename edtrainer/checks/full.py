@@ -60,13 +60,17 @@ def _kernel_checks(chip: Chip) -> Iterator[Check]:
     for label, case in cases.items():
         # The last is the portable one, which an accelerator needs only if the others fail.
         for name in (names := choice.attention_names("auto", target, case))[: max(len(names) - 1, 1)]:
-            kernel = partial(choice.attention_kernel, name, case.seq_len)
+            kernel = partial(choice.attention_kernel, name, target, case.seq_len)
             yield f"{name} attention, {label}", partial(_agrees, trial.attention_error, kernel, case)
+    decoding = partial(choice.choose_cached_attention, target._replace(present=False), [plain])
+    yield "attention over a KV cache", partial(_agrees, trial.cached_error, decoding, plain)
     mlp = trial.MatmulCase(*((64, 128, 256) if on_cpu else (1024, 2048, 1536)), "bfloat16")
-    for name in choice.experts_names(target, mlp):
+    for name in choice.experts_names(target):
         yield (
             f"{name} experts",
-            partial(_agrees, trial.grouped_error, partial(choice.experts_kernel, name), mlp),
+            partial(
+                _agrees, trial.grouped_error, partial(choice.experts_kernel, name, target, mlp.dtype), mlp
+            ),
         )
     for kind in chip.matmul_dtypes:
         check = partial(_agrees, trial.eight_bit_error, partial(str, kind), mlp, trial.EIGHT_BIT_TOLERANCE)
@@ -76,7 +80,7 @@ def _kernel_checks(chip: Chip) -> Iterator[Check]:
 def _agrees(error_of: Callable, kernel: Callable, case: tuple, tolerance: float = trial.TOLERANCE) -> str:
     error = error_of(kernel(), case)
     trial.require(error, tolerance)
-    return f"within {error:.1e} of the reference, gradients included"
+    return f"within {error:.1e} of the reference"
 
 
 def _run_checks(chip: Chip, devices: list[jax.Device], scratch: Path) -> Iterator[Check]:

@@ -41,7 +41,7 @@ def place_decoder(
         if weights + kv_cache <= HEADROOM * chip.memory / GIB:
             break
     description = check_fit(decoder, options.batch_size, answering)
-    # The KV cache does the attention, so only the experts have a kernel to choose.
+    # Generation attends over the KV cache, so it needs no trial of training's attention.
     return with_kernels(decoder, "blockwise", batch_size, sizes["sp"]), f"mesh: {description}"
 
 

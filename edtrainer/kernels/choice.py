@@ -14,6 +14,7 @@ from edtrainer.io.terminal import warn
 from edtrainer.kernels import trial
 from edtrainer.kernels.attention import Kernel
 from edtrainer.kernels.blockwise import blockwise_attention
+from edtrainer.kernels.cached import CachedKernel, blockwise_cached
 from edtrainer.kernels.grouped import LOOP, GroupedKernel
 from edtrainer.kernels.reference import reference_attention
 from edtrainer.kernels.trial import AttentionCase, MatmulCase
@@ -29,6 +30,10 @@ class Target(NamedTuple):
     # False where the step is only compiled, so that no trial can run.
     present: bool = True
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability is not None and self.capability[0] == 9
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -37,6 +42,7 @@ class Kernels:
     matmul_dtype: str | None = None
     attention_name: str = "blockwise"
     experts_name: str = "loop"
+    cached_attention: CachedKernel = blockwise_cached
 
 
 def choose_attention(asked: str, target: Target, cases: Sequence[AttentionCase]) -> tuple[str, Kernel]:
@@ -44,7 +50,7 @@ def choose_attention(asked: str, target: Target, cases: Sequence[AttentionCase])
     names = attention_names(asked, target, *cases)
 
     def tried(name: str) -> Kernel:
-        kernel = attention_kernel(name, cases[0].seq_len)
+        kernel = attention_kernel(name, target, cases[0].seq_len)
         for case in cases if target.present and name in _PLATFORMS else ():
             trial.require(trial.attention_error(kernel, case))
         return kernel
@@ -57,14 +63,27 @@ def choose_attention(asked: str, target: Target, cases: Sequence[AttentionCase])
         ) from error
 
 
+def choose_cached_attention(target: Target, cases: Sequence[AttentionCase]) -> CachedKernel:
+    def tried(name: str) -> CachedKernel:
+        if name == "blockwise":
+            return blockwise_cached
+        from edtrainer.kernels.cached_triton import triton_cached
+
+        for case in {case._replace(window=None, sinks=False) for case in cases} if target.present else ():
+            trial.require(trial.cached_error(triton_cached, case))
+        return triton_cached
+
+    return _first_that_works(["triton"] * (target.platform == "gpu") + ["blockwise"], tried, "decoding")[1]
+
+
 def choose_experts(target: Target, case: MatmulCase) -> tuple[str, GroupedKernel]:
     def tried(name: str) -> GroupedKernel:
-        kernel = experts_kernel(name)
+        kernel = experts_kernel(name, target, case.dtype)
         if target.present and name != "loop":
             trial.require(trial.grouped_error(kernel, case))
         return kernel
 
-    return _first_that_works(experts_names(target, case), tried, "grouped matmul")
+    return _first_that_works(experts_names(target), tried, "grouped matmul")
 
 
 def try_matmul_dtype(kind: str, case: MatmulCase) -> None:
@@ -79,6 +98,8 @@ def attention_names(asked: str, target: Target, *cases: AttentionCase) -> list[s
     fused = [name for name in _PLATFORMS if not any(attention_problem(name, target, c) for c in cases)]
     # Only JAX 0.12's compiler can show, with no GPU, how much scratch it gives cuDNN.
     fused = [name for name in fused if name != "cudnn" or jax.__version_info__ >= (0, 12)]
+    if target.is_hopper:  # On packed rows it is twice as fast as either of the others.
+        fused.sort(key=lambda name: name != "flash")
     return [*fused, "blockwise"] if asked == "auto" else [asked]
 
 
@@ -93,7 +114,7 @@ def attention_problem(name: str, target: Target, case: AttentionCase) -> str | N
     widest, size = 256 if major == 9 else 128, max(case.head_dim, case.value_dim or 0)
     if name == "cudnn" and (size % 16 or size > widest):
         return f"needs a head_dim that is a multiple of 16, up to {widest}, not {size}"
-    if name == "tokamax" and major != 9:
+    if name == "tokamax" and not target.is_hopper:
         return "needs a Hopper GPU"
     if name == "tokamax" and size > widest:
         return f"needs a head_dim of up to {widest}, not {size}"
@@ -106,17 +127,12 @@ def attention_problem(name: str, target: Target, case: AttentionCase) -> str | N
     return None
 
 
-def experts_names(target: Target, case: MatmulCase) -> list[str]:
-    """Fastest first. tokamax has the weights' gradient only for Hopper."""
-    if target.platform != "gpu":
-        return ["megablox", "loop"] if target.platform == "tpu" else ["loop"]
-    on_hopper = target.capability is not None and target.capability[0] == 9
-    suits = on_hopper and case.dtype == "bfloat16" and case.hidden % 64 == case.mlp % 64 == 0
-    # It also transposes every expert's matrix, which only many rows repay.
-    return ["tokamax"] * (suits and case.rows >= 128 and _has_tokamax()) + ["triton", "loop"]
+def experts_names(target: Target) -> list[str]:
+    """Fastest first."""
+    return {"tpu": ["megablox", "loop"], "gpu": ["triton", "loop"]}.get(target.platform, ["loop"])
 
 
-def attention_kernel(name: str, seq_len: int) -> Kernel:
+def attention_kernel(name: str, target: Target, seq_len: int) -> Kernel:
     # Imported here, since each is slow to import and some exist only beside their accelerator.
     if name == "splash":
         from edtrainer.kernels.splash import splash_attention
@@ -133,23 +149,19 @@ def attention_kernel(name: str, seq_len: int) -> Kernel:
     if name == "flash":
         from edtrainer.kernels.flash import flash_attention
 
-        return flash_attention
+        return partial(flash_attention, on_hopper=target.is_hopper)
     return {"blockwise": blockwise_attention, "reference": reference_attention}[name]
 
 
-def experts_kernel(name: str) -> GroupedKernel:
+def experts_kernel(name: str, target: Target, dtype: str) -> GroupedKernel:
     if name == "megablox":
         from edtrainer.kernels.megablox import megablox
 
         return megablox()
-    if name == "tokamax":
-        from edtrainer.kernels.mosaic import TOKAMAX_GROUPED
-
-        return TOKAMAX_GROUPED
     if name == "triton":
         from edtrainer.kernels.grouped_triton import triton_grouped
 
-        return triton_grouped()
+        return triton_grouped(target.is_hopper and dtype == "bfloat16")
     return {"loop": LOOP}[name]
 
 

@@ -1,10 +1,11 @@
-"""Attention as Pallas kernels compiled by Triton, for the GPUs and types that cuDNN and tokamax leave out.
+"""Attention as Pallas kernels compiled by Triton, for GPUs from Ampere on.
 
 Like `blockwise`, a block of queries visits only the keys that its documents reach. Grouped queries read
 their shared keys in place. The backward pass is two kernels with no atomics, so it is deterministic.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from edtrainer.kernels.sinks import for_each_token, sink_gradient, with_sinks
 from edtrainer.kernels.softcap import capped, through_cap
 
 Ref = Any
-_HIDDEN = -1e30
+_NO_PEAK = -1e30  # Finite, so that a block with no visible key gives no NaN.
 _LOG2_E = math.log2(math.e)  # Scores are kept in base 2, the exponential that the hardware has.
 
 
@@ -31,24 +32,43 @@ class Tiling(NamedTuple):
     outer: int
     inner: int
     stages: int
+    warps: int = 8
 
 
-# By the bytes in a head: for the kernels that hold queries, and for the one that holds keys and two sums.
-# These are the largest that spill no registers and fit the smallest shared memory, 99 KiB.
-_TILINGS = {
-    128: (Tiling(128, 64, 3), Tiling(128, 32, 3)),
-    256: (Tiling(128, 32, 3), Tiling(64, 32, 2)),
-    512: (Tiling(32, 32, 2), Tiling(32, 32, 2)),
-    1024: (Tiling(16, 16, 2), Tiling(16, 16, 2)),
+class Tilings(NamedTuple):
+    forward: Tiling
+    queries: Tiling
+    keys: Tiling
+
+
+class _Settings(NamedTuple):
+    tilings: Tilings
+    softcap: float | None
+    interpret: bool
+
+
+# By the bytes in a head. These are the largest that spill no registers and fit the smallest shared memory,
+# 99 KiB.
+_PORTABLE = {
+    128: Tilings(Tiling(128, 64, 3), Tiling(128, 64, 3), Tiling(128, 32, 3)),
+    256: Tilings(Tiling(128, 32, 3), Tiling(128, 32, 3), Tiling(64, 32, 2)),
+    512: Tilings(*[Tiling(32, 32, 2)] * 3),
+    1024: Tilings(*[Tiling(16, 16, 2)] * 3),
+}
+# The fastest in bfloat16 on an H100, over rows of one document and of eight.
+_HOPPER = {
+    128: Tilings(Tiling(64, 64, 3, 4), Tiling(64, 64, 2, 4), Tiling(64, 64, 3, 4)),
+    256: Tilings(Tiling(64, 64, 3, 4), Tiling(128, 32, 3), Tiling(64, 64, 2, 4)),
+    512: Tilings(Tiling(64, 64, 3, 4), Tiling(128, 32, 3), Tiling(64, 64, 2)),
 }
 
 
-def _tilings(query: Array, value: Array) -> tuple[Tiling, Tiling]:
+def _tilings(query: Array, value: Array, on_hopper: bool) -> Tilings:
     head_bytes = pl.next_power_of_2(max(query.shape[-1], value.shape[-1])) * query.dtype.itemsize
-    # Exact float32 matmuls run outside the tensor cores, and need more registers.
-    is_wide = query.dtype.itemsize == 4
-    queries, keys = _TILINGS[min(max(head_bytes, 256 if is_wide else 128), 1024)]
-    return keys if is_wide else queries, keys
+    if query.dtype.itemsize == 4:
+        # Exact float32 matmuls run outside the tensor cores, and need more registers.
+        return Tilings(*[_PORTABLE[min(max(head_bytes, 256), 1024)].keys] * 3)
+    return (_PORTABLE | _HOPPER if on_hopper else _PORTABLE)[min(max(head_bytes, 128), 1024)]
 
 
 def flash_attention(
@@ -59,17 +79,20 @@ def flash_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
+    on_hopper: bool = False,
     interpret: bool = False,
 ) -> Float[Array, "batch seq heads value_dim"]:
-    _, length, _, size = value.shape
-    rows = (0, 0), (0, -length % _tilings(query, value)[0].outer)
+    (_, length, _, size), tilings = value.shape, _tilings(query, value, on_hopper)
+    rows = (0, 0), (0, -length % max(max(each.outer, each.inner) for each in tilings))
     first = first_visible(jnp.pad(segments, rows), window)
     # Triton's tiles are powers of two, of 16 at least.
     query, key, value = (
         jnp.pad(heads, (*rows, (0, 0), (0, max(16, pl.next_power_of_2(heads.shape[-1])) - heads.shape[-1])))
         for heads in (query, key, value)
     )
-    out = _attend(query, key, value, first, for_each_token(sinks, query), softcap, interpret)
+    out = _attend(
+        query, key, value, first, for_each_token(sinks, query), _Settings(tilings, softcap, interpret)
+    )
     return out[:, :length, :, :size]
 
 
@@ -77,103 +100,136 @@ def _dot(left: Array, right: Array) -> Array:
     return jnp.dot(left.astype(right.dtype), right, preferred_element_type=jnp.float32)
 
 
+def _exp2(x: Array, settings: _Settings) -> Array:
+    if settings.interpret:
+        return jnp.exp2(x)
+    # One instruction. The library's function adds more, for results too small to matter here.
+    return triton.elementwise_inline_asm(
+        "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[_like(x)]
+    )[0]
+
+
 def _masked(scores: Array, queries: Array, keys: Array, first: Array) -> Array:
-    return jnp.where((keys >= first) & (keys <= queries), scores * _LOG2_E, _HIDDEN)
+    return jnp.where((keys >= first) & (keys <= queries), scores, -jnp.inf)
 
 
-def _key_loop(first_ref: Ref, tiling: Tiling, visit: Any, start: Any) -> Any:
+def _fold(visit: Callable, blocks: tuple[Array, Array], whole: tuple[Array, Array], carry: Any) -> Any:
+    """Fold `visit(needs a mask, block, carry)` over a range of blocks. Those in `whole` are all visible."""
+    start = jnp.maximum(whole[0], blocks[0])
+    count = jnp.maximum(jnp.minimum(whole[1], blocks[1]) - start, 0)
+    carry = lax.fori_loop(start, start + count, partial(visit, False), carry)
+
+    def at_edge(index: Array, carry: Any) -> Any:
+        return visit(True, jnp.where(index < start, index, index + count), carry)
+
+    return lax.fori_loop(blocks[0], blocks[1] - count, at_edge, carry)
+
+
+def _query_block(program: Array, count: int | Array) -> Array:
+    """Later queries see more keys, so they start first."""
+    return count - 1 - program
+
+
+def _key_loop(first_ref: Ref, tiling: Tiling, visit: Callable, start: Any) -> Any:
     """Fold `visit(keys' slice, masking function, carry)` over what this block of queries can see."""
-    block, first = pl.program_id(0), first_ref[...]
-    queries = block * tiling.outer + jnp.arange(tiling.outer)
+    corner, first = _query_block(pl.program_id(0), pl.num_programs(0)) * tiling.outer, first_ref[...]
+    queries = corner + jnp.arange(tiling.outer)
 
-    def body(index: Array, carry: Any) -> Any:
+    def body(is_masked: bool, index: Array, carry: Any) -> Any:
         keys = index * tiling.inner + jnp.arange(tiling.inner)
         mask = partial(_masked, queries=queries[:, None], keys=keys[None, :], first=first[:, None])
-        return visit(pl.ds(index * tiling.inner, tiling.inner), mask, carry)
+        return visit(pl.ds(index * tiling.inner, tiling.inner), mask if is_masked else lambda x: x, carry)
 
-    end = (block + 1) * (tiling.outer // tiling.inner)
-    return lax.fori_loop(lax.div(first_ref[0], tiling.inner), end, body, start)
+    blocks = lax.div(first_ref[0], tiling.inner), pl.cdiv(corner + tiling.outer, tiling.inner)
+    whole = pl.cdiv(first_ref[tiling.outer - 1], tiling.inner), lax.div(corner, tiling.inner)
+    return _fold(body, blocks, whole, start)
 
 
-def _forward_kernel(*refs: Ref, softcap: float | None, tiling: Tiling) -> None:
+def _forward_kernel(*refs: Ref, settings: _Settings, tiling: Tiling) -> None:
     q_ref, k_ref, v_ref, first_ref, out_ref, log_ref = refs
     query = q_ref[...]
 
     def visit(keys: Any, mask: Any, carry: tuple) -> tuple:
         out, peak, total = carry
-        scores = mask(capped(_dot(query, k_ref[keys, :].T), softcap))
-        new_peak = jnp.maximum(peak, scores.max(-1))
-        weights, fade = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
+        scores = mask(capped(_dot(query, k_ref[keys, :].T), settings.softcap))
+        new_peak = jnp.maximum(peak, scores.max(-1) * _LOG2_E)
+        weights, fade = (
+            _exp2(scores * _LOG2_E - new_peak[:, None], settings),
+            _exp2(peak - new_peak, settings),
+        )
         return out * fade[:, None] + _dot(weights, v_ref[keys, :]), new_peak, total * fade + weights.sum(-1)
 
     zeros = jnp.zeros(tiling.outer, jnp.float32)
     out, peak, total = _key_loop(
-        first_ref, tiling, visit, (jnp.zeros(out_ref.shape, jnp.float32), zeros + _HIDDEN, zeros)
+        first_ref, tiling, visit, (jnp.zeros(out_ref.shape, jnp.float32), zeros + _NO_PEAK, zeros)
     )
-    out_ref[...] = (out / total[:, None]).astype(out_ref.dtype)
+    out_ref[...] = (out * (1 / total)[:, None]).astype(out_ref.dtype)
     log_ref[...] = peak + jnp.log(total) * _LOG2_E
 
 
-def _query_gradient_kernel(*refs: Ref, softcap: float | None, tiling: Tiling) -> None:
+def _query_gradient_kernel(*refs: Ref, settings: _Settings, tiling: Tiling) -> None:
     q_ref, k_ref, v_ref, first_ref, d_out_ref, log_ref, mean_ref, d_query_ref = refs
     query, d_out, log_total, mean = q_ref[...], d_out_ref[...], log_ref[...], mean_ref[...]
 
     def visit(keys: Any, mask: Any, d_query: Array) -> Array:
         key = k_ref[keys, :]
-        scores = capped(_dot(query, key.T), softcap)
-        weights = jnp.exp2(mask(scores) - log_total[:, None])
+        scores = capped(_dot(query, key.T), settings.softcap)
+        weights = _exp2(mask(scores) * _LOG2_E - log_total[:, None], settings)
         d_scores = weights * (_dot(d_out, v_ref[keys, :].T) - mean[:, None])
-        return d_query + _dot(through_cap(d_scores, scores, softcap), key)
+        return d_query + _dot(through_cap(d_scores, scores, settings.softcap), key)
 
     d_query = _key_loop(first_ref, tiling, visit, jnp.zeros(query.shape, jnp.float32))
     d_query_ref[...] = d_query.astype(d_query_ref.dtype)
 
 
-def _key_gradient_kernel(*refs: Ref, softcap: float | None, tiling: Tiling) -> None:
+def _key_gradient_kernel(*refs: Ref, settings: _Settings, tiling: Tiling) -> None:
     q_ref, k_ref, v_ref, first_ref, d_out_ref, log_ref, mean_ref, ends_ref, d_key_ref, d_value_ref = refs
-    block, key, value = pl.program_id(0), k_ref[...], v_ref[...]
-    keys = block * tiling.outer + jnp.arange(tiling.outer)
-    start, end = block * (tiling.outer // tiling.inner), ends_ref[block]
+    block, key, value, softcap = pl.program_id(0), k_ref[...], v_ref[...], settings.softcap
+    corner = block * tiling.outer
+    keys = corner + jnp.arange(tiling.outer)
+    blocks = lax.div(corner, tiling.inner), ends_ref[0, block]
+    whole = pl.cdiv(corner + tiling.outer, tiling.inner), ends_ref[1, block]
 
-    def visit(head: Array, index: Array, carry: tuple) -> tuple:
-        part, queries = (
-            pl.ds(index * tiling.inner, tiling.inner),
-            index * tiling.inner + jnp.arange(tiling.inner),
-        )
+    def visit(head: Array, is_masked: bool, index: Array, carry: tuple) -> tuple:
+        part = pl.ds(index * tiling.inner, tiling.inner)
         query, d_out = q_ref[part, head, :], d_out_ref[part, head, :]
-        scores = capped(_dot(key, query.T), softcap)
-        masked = _masked(scores, queries[None, :], keys[:, None], first_ref[part][None, :])
-        weights = jnp.exp2(masked - log_ref[head, part][None, :])
+        scores = masked = capped(_dot(key, query.T), softcap)
+        if is_masked:
+            queries = index * tiling.inner + jnp.arange(tiling.inner)
+            masked = _masked(scores, queries[None, :], keys[:, None], first_ref[part][None, :])
+        weights = _exp2(masked * _LOG2_E - log_ref[head, part][None, :], settings)
         d_scores = weights * (_dot(value, d_out.T) - mean_ref[head, part][None, :])
         return carry[0] + _dot(through_cap(d_scores, scores, softcap), query), carry[1] + _dot(weights, d_out)
 
     def visit_head(head: Array, carry: tuple) -> tuple:
-        return lax.fori_loop(start, end, partial(visit, head), carry)
+        return _fold(partial(visit, head), blocks, whole, carry)
 
     zeros = jnp.zeros(key.shape, jnp.float32), jnp.zeros(value.shape, jnp.float32)
     d_key, d_value = lax.fori_loop(0, q_ref.shape[1], visit_head, zeros)
     d_key_ref[...], d_value_ref[...] = d_key.astype(d_key_ref.dtype), d_value.astype(d_value_ref.dtype)
 
 
-def _call(
-    kernel: Any, held: Array, softcap: float | None, tiling: Tiling, interpret: bool, **layout: Any
-) -> Any:
+def _call(kernel: Any, held: Array, settings: _Settings, tiling: Tiling, **layout: Any) -> Any:
     """One program for each block of each head of each row of `held`."""
     rows, length, heads, _ = held.shape
     return pl.pallas_call(
-        partial(kernel, softcap=softcap, tiling=tiling),
+        partial(kernel, settings=settings, tiling=tiling),
         grid=(length // tiling.outer, heads, rows),
-        compiler_params=triton.CompilerParams(num_warps=8, num_stages=tiling.stages),
-        interpret=interpret,
+        compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
+        interpret=settings.interpret,
         name=f"flash{kernel.__name__}",
         **layout,
     )
 
 
-def _block(heads: Array, tiling: Tiling) -> pl.BlockSpec:
-    """A block of one head."""
-    shape = None, tiling.outer, None, heads.shape[-1]
-    return pl.BlockSpec(shape, lambda block, head, row: (row, block, head, 0))
+def _held_queries(heads: Array, tiling: Tiling) -> tuple[pl.BlockSpec, pl.BlockSpec, pl.BlockSpec]:
+    """A block of one head; of a value for each query and head; and of a value for each query."""
+    at, size = partial(_query_block, count=heads.shape[1] // tiling.outer), tiling.outer
+    return (
+        pl.BlockSpec((None, size, None, heads.shape[-1]), lambda block, head, row: (row, at(block), head, 0)),
+        pl.BlockSpec((None, None, size), lambda block, head, row: (row, head, at(block))),
+        pl.BlockSpec((None, size), lambda block, _, row: (row, at(block))),
+    )
 
 
 def _query_specs(query: Array, key: Array, value: Array, tiling: Tiling) -> list[pl.BlockSpec]:
@@ -183,15 +239,8 @@ def _query_specs(query: Array, key: Array, value: Array, tiling: Tiling) -> list
         pl.BlockSpec((None, length, None, size), lambda _, head, row: (row, 0, lax.div(head, group), 0))
         for size in (key.shape[-1], value.shape[-1])
     ]
-    return [
-        _block(query, tiling),
-        *whole,
-        pl.BlockSpec((None, tiling.outer), lambda block, _, row: (row, block)),
-    ]
-
-
-def _per_head(tiling: Tiling) -> pl.BlockSpec:
-    return pl.BlockSpec((None, None, tiling.outer), lambda block, head, row: (row, head, block))
+    queries, _, firsts = _held_queries(query, tiling)
+    return [queries, *whole, firsts]
 
 
 def _like(array: Array) -> jax.ShapeDtypeStruct:
@@ -199,20 +248,14 @@ def _like(array: Array) -> jax.ShapeDtypeStruct:
 
 
 def _forward(
-    query: Array,
-    key: Array,
-    value: Array,
-    first: Array,
-    sinks: Array | None,
-    softcap: float | None,
-    interpret: bool,
+    query: Array, key: Array, value: Array, first: Array, sinks: Array | None, settings: _Settings
 ) -> tuple:
-    (rows, length, heads, _), tiling = query.shape, _tilings(query, value)[0]
+    (rows, length, heads, _), tiling = query.shape, settings.tilings.forward
     out, log_total = _call(
         _forward_kernel,
-        *(query, softcap, tiling, interpret),
+        *(query, settings, tiling),
         in_specs=_query_specs(query, key, value, tiling),
-        out_specs=[_block(value, tiling), _per_head(tiling)],
+        out_specs=list(_held_queries(value, tiling)[:2]),
         out_shape=[
             jax.ShapeDtypeStruct((rows, length, heads, value.shape[-1]), query.dtype),
             jax.ShapeDtypeStruct((rows, heads, length), jnp.float32),
@@ -225,53 +268,63 @@ def _forward(
     return out, (query, key, value, first, sinks, out, log_total)
 
 
-def _backward(softcap: float | None, interpret: bool, residuals: tuple, d_out: Array) -> tuple:
+def _backward(settings: _Settings, residuals: tuple, d_out: Array) -> tuple:
     query, key, value, first, sinks, out, log_total = residuals
-    length, group = query.shape[1], query.shape[2] // key.shape[2]
-    tiling, key_tiling = _tilings(query, value)
     mean = jnp.sum(out.astype(jnp.float32) * d_out, -1).swapaxes(1, 2)
-    inputs = query, key, value, first, d_out, log_total, mean
+    inputs, tiling = (query, key, value, first, d_out, log_total, mean), settings.tilings.queries
+    d_outs, per_head, _ = _held_queries(out, tiling)
+    specs = [*_query_specs(query, key, value, tiling), d_outs, per_head, per_head]
     d_query = _call(
         _query_gradient_kernel,
-        *(query, softcap, tiling, interpret),
-        in_specs=[*_query_specs(query, key, value, tiling), _block(out, tiling), *[_per_head(tiling)] * 2],
-        out_specs=_block(query, tiling),
+        query,
+        settings,
+        tiling,
+        in_specs=specs,
+        out_specs=specs[0],
         out_shape=_like(query),
     )(*inputs)
+    d_sinks = sink_gradient(out, d_out, log_total.mT / _LOG2_E, sinks)
+    return d_query, *_key_gradients(settings, *inputs), None, d_sinks
 
-    # For each block of keys, the first block of queries that lies wholly beyond its reach.
-    key_ends = jnp.arange(key_tiling.outer, length + 1, key_tiling.outer)
-    ends = jnp.sum(first[:, None, :: key_tiling.inner] < key_ends[:, None], -1, dtype=jnp.int32)
-    blocks = [_block(key, key_tiling), _block(value, key_tiling)]
+
+def _key_gradients(
+    settings: _Settings, query: Array, key: Array, value: Array, first: Array, *rest: Array
+) -> tuple[Array, Array]:
+    tiling, length, group = settings.tilings.keys, query.shape[1], query.shape[2] // key.shape[2]
+    # For each block of keys, where the blocks of queries end that reach any of it, and that reach all of it.
+    corners, firsts = (
+        jnp.arange(0, length, tiling.outer)[:, None],
+        first.reshape(len(first), 1, -1, tiling.inner),
+    )
+    reaching = jnp.stack([firsts[..., 0] < corners + tiling.outer, firsts[..., -1] <= corners], 1)
+    ends = jnp.sum(reaching, -1, dtype=jnp.int32)
+    blocks = [
+        pl.BlockSpec(
+            (None, tiling.outer, None, heads.shape[-1]), lambda block, head, row: (row, block, head, 0)
+        )
+        for heads in (key, value)
+    ]
     queries, d_outs = (
         pl.BlockSpec((None, length, group, heads.shape[-1]), lambda _, head, row: (row, 0, head, 0))
-        for heads in (query, out)
+        for heads in (query, value)
     )
     per_group = pl.BlockSpec((None, group, length), lambda _, head, row: (row, head, 0))
-    all_first, all_ends = (
-        pl.BlockSpec((None, n), lambda _, __, row: (row, 0)) for n in (length, len(key_ends))
-    )
-    d_key, d_value = _call(
+    all_first = pl.BlockSpec((None, length), lambda _, __, row: (row, 0))
+    all_ends = pl.BlockSpec((None, *ends.shape[1:]), lambda _, __, row: (row, 0, 0))
+    return _call(
         _key_gradient_kernel,
-        *(key, softcap, key_tiling, interpret),
+        *(key, settings, tiling),
         in_specs=[queries, *blocks, all_first, d_outs, per_group, per_group, all_ends],
         out_specs=blocks,
         out_shape=[_like(key), _like(value)],
-    )(*inputs, ends)
-    return d_query, d_key, d_value, None, sink_gradient(out, d_out, log_total.mT / _LOG2_E, sinks)
+    )(query, key, value, first, *rest, ends)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _attend(
-    query: Array,
-    key: Array,
-    value: Array,
-    first: Array,
-    sinks: Array | None,
-    softcap: float | None,
-    interpret: bool,
+    query: Array, key: Array, value: Array, first: Array, sinks: Array | None, settings: _Settings
 ) -> Array:
-    return _forward(query, key, value, first, sinks, softcap, interpret)[0]
+    return _forward(query, key, value, first, sinks, settings)[0]
 
 
 _attend.defvjp(_forward, _backward)

@@ -1,5 +1,6 @@
-"""Attention and grouped matmuls through tokamax's Mosaic GPU kernels, which need Python 3.12 or newer."""
+"""Attention through tokamax's Mosaic GPU kernels, which need Python 3.12 or newer."""
 
+import logging
 from functools import partial
 
 import jax
@@ -7,21 +8,16 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-# Its public functions take neither a first visible key nor tile sizes.
+# Its public function takes no first visible key.
 from tokamax._src.ops.attention.base import Mask
 from tokamax._src.ops.attention.pallas_mosaic_gpu import PallasMosaicGpuFlashAttention
-from tokamax._src.ops.ragged_dot import base as ragged
-from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu import Config, PallasMosaicGpuRaggedDot
 
 from edtrainer.kernels.blockwise import RESIDUALS, first_visible
-from edtrainer.kernels.grouped import GroupedKernel, pad_rows
 from edtrainer.kernels.sinks import for_each_token, sink_gradient, with_sinks
 
 _ATTENTION = PallasMosaicGpuFlashAttention()
-# The tiles that tokamax's own tuning on an H100 found best for large mixtures.
-_RAGGED_DOT = PallasMosaicGpuRaggedDot(
-    config=Config(block_m=128, block_n=64, block_k=128, num_stages=4, split_k=1, grid_tile_width=8)
-)
+# It would print a page for each shape that it has not tuned.
+logging.getLogger("absl").addFilter(lambda record: "Autotuning cache miss" not in str(record.msg))
 
 
 def tokamax_attention(
@@ -73,16 +69,3 @@ def _backward(softcap: float | None, residuals: tuple, d_out: Array) -> tuple:
 
 
 _attend.defvjp(_forward, _backward)
-
-
-def _matmul(x: Array, matrices: Array, sizes: Array, transposed: bool) -> Array:
-    return _RAGGED_DOT(pad_rows(x, 128), matrices.mT if transposed else matrices, group_sizes=sizes)
-
-
-def _outer(left: Array, right: Array, sizes: Array) -> Array:
-    over_rows = ragged.RAGGED_CONTRACTING_DOT_DIM_NUMS
-    left, right = pad_rows(left, 128), pad_rows(right, 128)
-    return _RAGGED_DOT(left, right, group_sizes=jnp.int32(sizes), ragged_dot_dimension_numbers=over_rows)
-
-
-TOKAMAX_GROUPED = GroupedKernel(_matmul, _outer)

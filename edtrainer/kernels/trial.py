@@ -5,7 +5,7 @@ Each function returns the largest relative error, in norm, among the output and 
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from edtrainer.kernels.attention import Kernel
+from edtrainer.kernels.cached import CachedKernel
 from edtrainer.kernels.eight_bit import eight_bit_linear
 from edtrainer.kernels.grouped import GroupedKernel, grouped_matmul
 from edtrainer.kernels.reference import reference_attention, reference_grouped_matmul
@@ -79,6 +80,29 @@ def attention_error(kernel: Kernel, case: AttentionCase) -> float:
     return _error(fast, plain, case.dtype, shapes, (query_scale, 1, 1, 2))
 
 
+def cached_error(kernel: CachedKernel, case: AttentionCase) -> float:
+    """A step of one token and one of many, which cross the end of the ring. It has no backward pass."""
+    random, length, slot, errors = np.random.default_rng(0), 256, 470, []
+    keys, values = random.standard_normal((2, 2, 3, 2, length, case.head_dim)).astype(jnp.dtype(case.dtype))
+    slots = np.arange(slot - 190, slot + 66)
+    key, value = (stack[1][:, :, None, slots % length].astype(np.float32) for stack in (keys, values))
+    for seq in 1, 66:
+        query = random.standard_normal((3, 2, case.group, seq, case.head_dim)) * (case.softcap or 1)
+        query, own = (query * case.head_dim**-0.5).astype(keys.dtype), slot + np.arange(seq)
+        # All of the ring; a window; and padding, which sees only itself.
+        first = np.stack([np.full(seq, slots[0]), own - 37, own]).astype(np.int32)
+        with jax.default_matmul_precision("highest" if case.dtype == "float32" else None):
+            run = jax.jit(partial(kernel, softcap=case.softcap, size=128))
+            got = jax.device_get(run(query, keys, values, 1, slot, first))
+        scores = query.astype(np.float32) @ key.mT
+        scores = case.softcap * np.tanh(scores / case.softcap) if case.softcap else scores
+        scores = np.where((slots >= first[:, None, None, :, None]) & (slots <= own[:, None]), scores, -np.inf)
+        log_total = np.logaddexp.reduce(scores, -1)
+        expected = np.exp(scores - log_total[..., None]) @ value, log_total
+        errors += [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(got, expected, strict=True)]
+    return float(np.max(errors))
+
+
 def grouped_error(kernel: GroupedKernel, case: MatmulCase) -> float:
     """An MLP's two shapes of matmul, on uneven groups of which one is empty, with rows left over."""
     rows = 3 * min(max(case.rows, 2), _GROUP_ROWS)
@@ -103,21 +127,27 @@ def require(error: float, tolerance: float = TOLERANCE) -> None:
         raise ArithmeticError(f"it differs from the reference by {error:.2g}")
 
 
+def _jit(function: Callable, **settings: Any) -> Callable:
+    """A GPU would spend far longer on tuning the reference than on the trial."""
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    return jax.jit(function, compiler_options=untuned if jax.default_backend() == "gpu" else None, **settings)
+
+
 def _error(fast: Callable, plain: Callable, dtype: str, shapes: list, scales: tuple) -> float:
     def draw(seed: int, shape: tuple[int, ...], scale: float = 1) -> Array:
         return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
 
-    @partial(jax.jit, static_argnums=(0, 1))
+    @partial(_jit, static_argnums=(0, 1))
     def run(function: Callable, as_dtype: str, *inputs: Array) -> tuple[Array, ...]:
         out, pull = jax.vjp(function, *(array.astype(as_dtype) for array in inputs))
         return out, *pull(draw(len(inputs), out.shape).astype(as_dtype))
 
-    @jax.jit
+    @_jit
     def distance(got: tuple, expected: tuple) -> Array:
         norm = jnp.linalg.vector_norm
         return jnp.max(jnp.stack([norm(a - b) / norm(b) for a, b in zip(got, expected, strict=True)]))
 
-    inputs = jax.jit(lambda: list(map(draw, range(len(shapes)), shapes, scales)))()
+    inputs = _jit(lambda: list(map(draw, range(len(shapes)), shapes, scales)))()
     # Fresh memory holds zeros, which would hide a read of what a kernel never wrote.
     jnp.full(16 * inputs[0].size, jnp.nan, dtype).block_until_ready()
     with jax.default_matmul_precision("highest" if dtype == "float32" else None):

@@ -138,10 +138,12 @@ class Decoder:
         use = jnp.zeros((len(experts.layers), 2, len(tokens), experts.count)) if experts else None
         x = outer.residual(self._embed(params, tokens, positions))
         embedded = x.astype(jnp.float32)  # Every layer may add to its gradient.
-        scan = self.scan or LayerScan(
-            layers, self.frozen, self.trained, self.remat, platform_of(self.mesh), decoding
+        scan = LayerScan(layers, self.frozen, self.trained, self.remat, platform_of(self.mesh), decoding)
+        # In a loop, a GPU would copy each layer's weights out of their stacks for each token.
+        is_unrolled = decoding and scan.platform == "gpu" and tokens.shape[1] == 1
+        x, cache, use = (self.scan or (scan.unrolled if is_unrolled else scan))(
+            layer, params, (x, cache, use)
         )
-        x, cache, use = scan(layer, params, (x, cache, use))
         x = norm(outer, x, "final_norm")
         # Scaled here, the logits need nothing of the cross-entropy's kernel.
         return x if config.logit_scale == 1 else scaled(x, config.logit_scale), cache, use

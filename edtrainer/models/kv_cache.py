@@ -4,6 +4,7 @@ Rows are padded on the left, so that all of them write to the same slots of the 
 row can be given a new sequence at any time, which then ends at the slot that the others have reached.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -32,6 +33,8 @@ from edtrainer.sharding.rules import compute_spec, constrain, mesh_axes, on_each
 Cache = Params
 # (cache, tokens, slot, starts) -> (logits, cache), as `advance` does
 Advance = Callable[[Cache, Any, int, np.ndarray], tuple[Array, Cache]]
+# With these, each matmul reads its layer's weight where it lies in the stack. Otherwise it is copied first.
+_GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def abstract_cache(
@@ -78,6 +81,14 @@ def advance_hidden(
     return _hidden(decoder, params, cache, tokens, slot, starts)
 
 
+@functools.cache
+def advance_on(platform: str) -> Any:
+    """Return `advance` with the platform's compiler options."""
+    if platform != "gpu":
+        return advance
+    return jax.jit(advance, static_argnames="decoder", donate_argnames="cache", compiler_options=_GPU_OPTIONS)
+
+
 def cast_weights(decoder: Decoder) -> dict[str, Weight]:
     """Describe the trained arrays that decoding reads only in a narrower type, as it reads them."""
     return {
@@ -92,7 +103,7 @@ def advancer(decoder: Decoder, params: Params) -> Advance:
     if decoder.mesh.size > 1 or platform_of(decoder.mesh) != "cpu":
         # Cast once, and not for each token. The copy takes less room than the gradients, which are not live.
         cast = {name: params[name].astype(decoder.dtype) for name in cast_weights(decoder)}
-        return partial(advance, decoder, params | cast)
+        return partial(advance_on(platform_of(decoder.mesh)), decoder, params | cast)
     # A CPU's scan copies each layer out of its stack, which takes longer than a token's matmuls. So the host
     # goes through the layers, with views of the stacks.
     weights, device = decoder.frozen | decoder.trained, decoder.mesh.devices.flat[0]
@@ -189,8 +200,10 @@ def _logits(decoder: Decoder, params: Params, hidden: Float[Array, "batch hidden
             cpu_few_tokens(hidden, decoder.head(params).astype("float32")), decoder.config.logit_softcap
         )
     else:
+        # For a single row, a GPU would first widen the whole head to float32.
+        is_doubled = platform_of(decoder.mesh) == "gpu" and len(hidden) == 1
         with decoder.precision():
-            logits = decoder.logits(params, hidden)
+            logits = decoder.logits(params, jnp.pad(hidden, ((0, int(is_doubled)), (0, 0))))[: len(hidden)]
     # First sharded as the head is, or the compiler would gather the head and not its far smaller result.
     return constrain(constrain(logits, decoder.mesh, "batch", "vocab"), decoder.mesh, "batch", None)
 

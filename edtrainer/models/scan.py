@@ -118,6 +118,15 @@ class LayerScan:
             carry, sinks = state[0], sinks | state[1]
         return carry
 
+    def unrolled(self, layer_fn: LayerFn, params: Params, carry: Any) -> Any:
+        """Give the compiler each layer apart, which takes it longer. For decoding alone."""
+        traced_once = jax.jit(layer_fn, static_argnums=0)
+        for layer, blocks in enumerate(self.blocks):
+            stacks = self._stacks_of(layer).items()
+            arrays = {in_layer(name): params[name][weight.layers.index(layer)] for name, weight in stacks}
+            carry = traced_once(blocks, arrays, jnp.int32(layer), carry)
+        return carry
+
     def _once_round(
         self, layer_fn: LayerFn, params: Params, cycle: Cycle, state: tuple, offset: Array
     ) -> tuple:

@@ -21,7 +21,7 @@ from edtrainer.config.load import nest
 from edtrainer.io.errors import RunFailed
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
-from edtrainer.models.kv_cache import abstract_cache, advance, cast_weights, copy_rows
+from edtrainer.models.kv_cache import abstract_cache, advance_on, cast_weights, copy_rows
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.models.weights import abstract
 from edtrainer.objectives.program import train_program
@@ -168,6 +168,7 @@ def generation_programs(decoder: Decoder, sizes: Generation) -> list[tuple[Any, 
     def ids(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, "int32", sharding=replicated(mesh))
 
+    advance = advance_on(platform_of(mesh))
     return [
         (advance, (decoder, params, pool, ids(prompts, chunk), ids(), ids(prompts))),
         (advance, (decoder, params, rows, ids(count, 1), ids(), ids(count))),

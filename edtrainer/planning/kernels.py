@@ -10,8 +10,8 @@ from edtrainer.kernels.choice import (
     attention_names,
     attention_problem,
     choose_attention,
+    choose_cached_attention,
     choose_experts,
-    experts_names,
     try_matmul_dtype,
 )
 from edtrainer.kernels.experts import ROOM
@@ -24,8 +24,9 @@ from edtrainer.planning.workload import Layout, Workload
 def choose_kernels(work: Workload, layout: Layout, chip: Chip, present: bool = True) -> Kernels:
     """Choose the attention and MoE kernels. Each fused one gets a trial, if the chip is `present`."""
     target = Target(chip.platform, chip.capability, present)
-    name, attention = choose_attention(work.attention, target, attention_cases(work))
-    kernels = Kernels(attention, matmul_dtype=work.matmul_dtype, attention_name=name)
+    name, attention = choose_attention(work.attention, target, cases := attention_cases(work))
+    cached = choose_cached_attention(target, cases)
+    kernels = Kernels(attention, matmul_dtype=work.matmul_dtype, attention_name=name, cached_attention=cached)
     tokens = layout.micro_batch_size * work.seq_len // layout.mesh["sp"]
     if routed := next((model for model in work.models if model.experts), None):
         name, experts = choose_experts(target, experts_case(routed, layout.mesh, tokens))
@@ -40,10 +41,6 @@ def expected_attention(work: Workload, chip: Chip) -> str:
     """The kernel that will run, unless it fails its trial."""
     target = Target(chip.platform, chip.capability)
     return attention_names(work.attention, target, *attention_cases(work))[0]
-
-
-def expected_experts(work: Workload, mesh: Mapping[str, int], chip: Chip) -> str:
-    return experts_names(Target(chip.platform, chip.capability), experts_case(work, mesh, work.seq_len))[0]
 
 
 def check_kernels(work: Workload, chip: Chip) -> None:

@@ -17,7 +17,7 @@ from edtrainer.models.weights import Weight, working_dtypes
 from edtrainer.optimizers.rule import OPTIMIZERS, state_bytes
 from edtrainer.planning.chips import Chip
 from edtrainer.planning.generation import Generation
-from edtrainer.planning.kernels import expected_attention, expected_experts
+from edtrainer.planning.kernels import expected_attention
 from edtrainer.planning.workload import Layout, Workload
 from edtrainer.sharding.mesh import batch_shards
 from edtrainer.sharding.rules import STORAGE_AXES, compute_spec, shard_count
@@ -73,7 +73,7 @@ def _estimate(work: Workload, layout: Layout, chip: Chip) -> tuple[Memory, int]:
 
     table = (work.weights | work.frozen)[config.head_name]
     head = _used(table, sizes)
-    logits = 8 * chunk_tokens(tokens, platform) * head // config.width
+    logits = 8 * chunk_tokens(tokens, platform, layout.remat) * head // config.width
     # A frozen head that needs neither gathering nor casting is read in place.
     in_place = table.dtype == work.dtype and _stored(table, sizes) == value * head
     loss = logits + (4 + value if work.trained_head else 0 if in_place else value) * head
@@ -208,9 +208,7 @@ def _working_set(
             # Later rounds have matmuls and weight gradients of their own.
             held = 3 * config.width * experts.count // ep
             values += 2 * experts.width * (held + 2 * ROOM * tokens * experts.active) // sizes["tp"]
-        # tokamax's kernels need transposed copies of the weights and of the activations.
-        values *= 2 if expected_experts(work, sizes, chip) == "tokamax" else 1
-        # The gathered tokens, and a copy for each of their choices. They go to no kernel.
+        # The gathered tokens, and a copy for each of their choices.
         values += tokens * config.width * ep * (2 + experts.active)
     return work.value_bytes * values
 

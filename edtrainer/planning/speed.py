@@ -1,4 +1,4 @@
-"""Estimate a step's arithmetic, traffic and time. No time has been checked on an accelerator."""
+"""Estimate a step's arithmetic, traffic and time. Times have been checked only on one H100."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from edtrainer.planning.chips import Machine
 from edtrainer.planning.memory import fitted_generation, offloaded_bytes
 from edtrainer.planning.workload import Layout, Workload
 
-# The shares of the data sheets' rates that matmuls and collectives are taken to reach.
-_COMPUTE_SHARE = 0.65
+# The shares of the data sheets' rates that a step's arithmetic and its collectives are taken to reach.
+_COMPUTE_SHARE = {"cpu": 0.65, "tpu": 0.65, "gpu": 0.5}
 _LINK_SHARE = 0.7
 # Of traffic that could hide behind compute, the share that is taken not to.
 _EXPOSED_SHARE = 0.1
-# 8-bit matmuls are twice as fast, but quantising costs some of that, and attention gains nothing.
-_EIGHT_BIT_GAIN = 1.25
+# 8-bit matmuls are twice as fast, but quantising costs most of that, and attention gains nothing.
+_EIGHT_BIT_GAIN = 1.1
 _HOST_LINK = 16e9
 _HOP_S = 2e-6
 # Prompts and answers are taken to be this share of their longest.
@@ -62,7 +62,7 @@ def estimate_speed(work: Workload, layout: Layout, machine: Machine) -> Speed:
     gradients = (trained_common + trained_experts) / (fsdp * ep * sp * tp)
     memory_traffic = micro_batches * sum(moved) + gradients / value * (28 + 8 * micro_batches)
     # Float32 runs at half of the bfloat16 rate, and many CPUs gain nothing from bfloat16.
-    rate = chip.flops * _COMPUTE_SHARE / (2 if value == 4 or chip.platform == "cpu" else 1)
+    rate = chip.flops * _COMPUTE_SHARE[chip.platform] / (2 if value == 4 or chip.platform == "cpu" else 1)
     rate *= _EIGHT_BIT_GAIN if work.matmul_dtype and chip.platform != "cpu" and not work.experts else 1
     compute_s = flops / rate + memory_traffic / chip.memory_bandwidth
 

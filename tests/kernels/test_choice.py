@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import pytest
 
 from edtrainer.io.errors import UserError
-from edtrainer.kernels import choice, trial
+from edtrainer.kernels import cached_triton, choice, trial
 from edtrainer.kernels.blockwise import blockwise_attention
-from edtrainer.kernels.choice import Target, attention_names, choose_attention, choose_experts, experts_names
+from edtrainer.kernels.cached import blockwise_cached
+from edtrainer.kernels.choice import Target, attention_names, choose_attention, choose_experts
 from edtrainer.kernels.grouped import LOOP
 from edtrainer.kernels.reference import reference_attention
 from edtrainer.kernels.trial import TOLERANCE, AttentionCase, MatmulCase
@@ -53,10 +54,10 @@ def replace_kernels(monkeypatch, **kernels):
 @pytest.mark.parametrize(
     ("target", "changes", "expected"),
     [
-        (H100, {"softcap": None}, "cudnn tokamax flash"),
-        (H100, {}, "tokamax flash"),
+        (H100, {"softcap": None}, "flash cudnn tokamax"),
+        (H100, {}, "flash tokamax"),
         (H100, {"softcap": None, "dtype": "float32"}, "flash"),
-        (H100, {"softcap": None, "sinks": True}, "tokamax flash"),
+        (H100, {"softcap": None, "sinks": True}, "flash tokamax"),
         (H100, {"softcap": None, "head_dim": 512}, "flash"),
         (B200, {"softcap": None}, "cudnn flash"),
         (B200, {"softcap": None, "head_dim": 256}, "flash"),
@@ -66,7 +67,7 @@ def replace_kernels(monkeypatch, **kernels):
         (Target("cpu"), {}, ""),
     ],
 )
-def test_auto_prefers_the_maintained_kernels_that_suit(monkeypatch, target, changes, expected):
+def test_auto_prefers_the_fastest_kernels_that_suit(monkeypatch, target, changes, expected):
     monkeypatch.setattr(choice, "_has_tokamax", lambda: True)
     monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
     assert attention_names("auto", target, CASE._replace(**changes)) == [*expected.split(), "blockwise"]
@@ -95,8 +96,8 @@ def test_a_faulty_kernel_falls_back_aloud_or_fails_when_asked_for(monkeypatch, c
 
 def test_the_next_fused_kernel_is_tried_before_the_slow_one(monkeypatch, capsys):
     monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
-    replace_kernels(monkeypatch, cudnn=does_not_compile, tokamax=gives_nan, flash=reference_attention)
-    assert choose_attention("auto", H100, [CASE._replace(softcap=None)]) == ("flash", reference_attention)
+    replace_kernels(monkeypatch, cudnn=does_not_compile, flash=reference_attention)
+    assert choose_attention("auto", B200, [CASE._replace(softcap=None)]) == ("flash", reference_attention)
     assert "the cudnn attention kernel cannot be used" in capsys.readouterr().err
 
 
@@ -113,16 +114,21 @@ def test_a_faulty_grouped_kernel_falls_back_aloud(monkeypatch, capsys, part):
         return getattr(LOOP, part)(left, right, sizes[::-1], *rest)
 
     kernels = {"triton": LOOP._replace(**{part: with_groups_reversed}), "megablox": LOOP, "loop": LOOP}
-    monkeypatch.setattr(choice, "experts_kernel", kernels.get)
+    monkeypatch.setattr(choice, "experts_kernel", lambda name, *_: kernels[name])
     assert choose_experts(Target("tpu"), MLP)[0] == "megablox"
     assert choose_experts(A100, MLP)[0] == "loop"
     assert "the triton grouped matmul kernel cannot be used" in capsys.readouterr().err
 
 
-def test_every_gpu_gets_a_grouped_kernel(monkeypatch):
-    monkeypatch.setattr(choice, "_has_tokamax", lambda: True)
-    firsts = [experts_names(target, MLP._replace(rows=512))[0] for target in (A100, H100, B200)]
-    assert firsts == ["triton", "tokamax", "triton"] and experts_names(H100, MLP)[0] == "triton"
+@pytest.mark.parametrize("fault", [{"layer": 0}, {"softcap": None}, {"first": jnp.int32([[280]] * 3)}])
+def test_a_faulty_decoding_kernel_falls_back_aloud(monkeypatch, capsys, fault):
+    def faulty(query, keys, values, layer, slot, first, **settings):
+        given = {"layer": layer, "slot": slot, "first": first} | settings
+        return blockwise_cached(query, keys, values, **given | fault)
+
+    monkeypatch.setattr(cached_triton, "triton_cached", faulty)
+    assert choice.choose_cached_attention(A100, [CASE]) is blockwise_cached
+    assert "the triton decoding kernel cannot be used here: ArithmeticError" in capsys.readouterr().err
 
 
 def test_eight_bit_matmuls_that_fail_their_trial_stop_the_run(monkeypatch):

@@ -98,8 +98,8 @@ def test_frozen_experts_in_a_scan_under_remat_in_bfloat16():
 
 @pytest.mark.parametrize(
     "kernel",
-    [LOOP, megablox(interpret=True), triton_grouped(interpret=True)],
-    ids=["loop", "megablox", "triton"],
+    [LOOP, megablox(interpret=True), triton_grouped(interpret=True), triton_grouped(True, interpret=True)],
+    ids=["loop", "megablox", "triton", "hopper"],
 )
 def test_a_grouped_matmul_matches_one_matmul_for_each_row(kernel):
     random = np.random.default_rng(0)

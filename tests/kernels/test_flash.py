@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 
-from edtrainer.kernels.flash import flash_attention
+from edtrainer.kernels import flash
+from edtrainer.kernels.flash import Tiling, Tilings, flash_attention
 from edtrainer.kernels.reference import reference_attention
 from edtrainer.kernels.trial import TOLERANCE, AttentionCase, attention_error
 from tests.kernels.test_attention import (
@@ -27,6 +28,15 @@ def test_flash_matches_the_reference(length, size, window, softcap):
         assert_all_close(fast(*case), plain(*case), tolerance=5e-5)
 
 
+@pytest.mark.parametrize("tiling", [Tiling(16, 64, 2), Tiling(64, 16, 2), Tiling(32, 32, 2)])
+def test_blocks_go_unmasked_only_where_all_of_them_is_visible(monkeypatch, tiling):
+    monkeypatch.setattr(flash, "_tilings", lambda *_: Tilings(*[tiling] * 3))
+    fast, plain = (with_gradients(kernel, 130, None) for kernel in (interpreted, reference_attention))
+    for seed in range(8):
+        case = inputs(seed, length=256, heads=4, size=16)
+        assert_all_close(fast(*case), plain(*case), tolerance=5e-5)
+
+
 def test_flash_takes_sinks_and_other_value_sizes():
     assert_takes_sinks_and_other_value_sizes(interpreted, 70, length=150, size=24, value_size=12)
 
@@ -34,4 +44,4 @@ def test_flash_takes_sinks_and_other_value_sizes():
 @pytest.mark.parametrize(("head_dim", "window", "softcap"), [(16, None, 50.0), (128, 150, None)])
 def test_bfloat16_passes_the_trial_where_queries_and_keys_have_unlike_tiles(head_dim, window, softcap):
     case = AttentionCase(300, 2, head_dim, "bfloat16", window, softcap, sinks=bool(window))
-    assert 0 < attention_error(interpreted, case) < TOLERANCE / 2
+    assert 0 < attention_error(partial(interpreted, on_hopper=bool(window)), case) < TOLERANCE / 2

@@ -1,9 +1,12 @@
 import re
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
+from edtrainer.kernels.cached_triton import triton_cached
+from edtrainer.kernels.choice import Kernels
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
 from edtrainer.models.kv_cache import abstract_cache, advance, empty_cache
@@ -49,6 +52,14 @@ def test_cached_logits_equal_uncached_ones(settings, sizes):
     plain, sharded = Decoder(config, mesh_of()), Decoder(config, mesh_of(**sizes))
     params = [noisy_params(config, decoder.mesh) for decoder in (plain, sharded)]
     assert_cached_equals_uncached(plain, params[0], sharded, params[1])
+
+
+def test_a_gpus_unrolled_layers_and_its_kernel_give_the_same_logits(monkeypatch):
+    monkeypatch.setattr("edtrainer.models.decoder.platform_of", lambda _: "gpu")
+    config = read_architecture(GEMMA, "config.json").config
+    kernels = Kernels(cached_attention=partial(triton_cached, interpret=True))
+    plain, params = Decoder(config, mesh_of()), noisy_params(config, mesh_of())
+    assert_cached_equals_uncached(plain, params, Decoder(config, mesh_of(), kernels=kernels), params)
 
 
 def test_a_sliding_window_keeps_no_more_than_itself_and_one_chunk():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -100,7 +101,9 @@ def test_a_recipe_compiles_and_fits_as_estimated(names, monkeypatch):
 
 @pytest.mark.gpu_compiler
 def test_an_h100_takes_sinks_in_a_fused_kernel(compiled):
-    text = compiled("h100-2", {"ep": 2}, SINKS, batch_size=2)[2]
+    text = compiled("h100-2", {"ep": 2}, SINKS, batch_size=2, attention="tokamax" if HAS_TOKAMAX else "auto")[
+        2
+    ]
     assert ("flash_attention_sm90" if HAS_TOKAMAX else "flash_forward") in text
 
 
@@ -118,7 +121,7 @@ def test_an_h100_runs_cudnn_once_a_layer_with_fp8_matmuls(compiled):
 @pytest.mark.gpu_compiler
 def test_a_mixture_on_two_nodes_uses_grouped_kernels(compiled):
     text = compiled("h100-16", {"dp": 2, "fsdp": 4, "ep": 2}, MIXTURE, batch_size=32)[2]
-    assert ("ragged_dot_sm90" if HAS_TOKAMAX else "grouped_matmul") in text
+    assert "grouped_matmul" in text
     # Only attention's projections and the head are left outside the kernels, at 6 FLOPs a weight.
     outside = 2 * 4096 * 6 * (4 * 3 * 2**20 + 7168 * 1024)
     assert read_step(text, loss_chunks=4).flops["bf16"] == pytest.approx(outside, rel=0.01)
@@ -127,7 +130,7 @@ def test_a_mixture_on_two_nodes_uses_grouped_kernels(compiled):
 @pytest.mark.gpu_compiler
 def test_a_soft_cap_gets_a_fused_kernel_that_remat_does_not_repeat(compiled):
     text = compiled("h100-2", {"fsdp": 2}, GEMMA, batch_size=2)[2]
-    assert ("flash_attention_sm90" if HAS_TOKAMAX else "flash_forward") in text
+    assert "flash_forward" in text
     assert sum(read_step(text).kernels.values()) == 3 * 4
 
 
@@ -155,13 +158,37 @@ def test_nf4_keeps_no_table_as_large_as_a_weight(compiled):
 
 
 @pytest.mark.gpu_compiler
-def test_an_offloaded_h100_step_holds_no_moments(monkeypatch):
+def test_an_offloaded_h100_step_holds_no_moments_and_copies_none_on_the_host(monkeypatch, tmp_path):
     monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     model = architecture(**SMALL | {"num_hidden_layers": 64})
     work = Workload(model.config, 1024, 1, "bfloat16", "adamw", state_dtype="int8")
     layout = Layout(dict.fromkeys(AXES, 1), 1, "tiled", offload=True)
-    step = compile_apart("h100", json.loads(json.dumps(dict(model.settings))), work, layout)
+    step = compile_apart("h100", json.loads(json.dumps(dict(model.settings))), work, layout, tmp_path / "hlo")
     assert 4 < step.peak_bytes / work.parameters < 5.5
+    # S(5) is the host's memory. A copy of a stack for each layer makes a step a hundred times as long.
+    text = (tmp_path / "hlo").read_text()
+    assert "S(5)} dynamic-update-slice(" in text and "S(5)} copy(" not in text
+
+
+@pytest.mark.gpu_compiler
+def test_an_h100_decodes_a_token_with_no_loop_and_no_copy_of_a_weight(monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+    script = f"""
+from edtrainer.checks.synthetic import *
+from edtrainer.models.tuning.tuning import Tuning
+from edtrainer.planning import chips, compiling, generation, stand_ins, workload as laid
+machine, work = chips.parse_topology("h100"), workload({SMALL | {"model_type": "llama"}}, 1, 512, "bfloat16")
+mesh = build_mesh({{}}, stand_ins.stand_ins(machine))
+kernels = choose_kernels(work, laid.Layout(mesh.shape, 1, "none"), machine.chip, present=False)
+decoder = Decoder(work.config, mesh, "bfloat16", kernels=kernels, tuning=Tuning("bfloat16"))
+with stand_ins.compiling_for(mesh, machine.chip) as options:
+    step, arguments = compiling.generation_programs(decoder, generation.Generation(1, 512, 64))[1]
+    print(step.lower(*arguments).compile(options).as_text())
+"""
+    text = subprocess.check_output([sys.executable, "-c", script], env=os.environ | ENVIRONMENT, text=True)
+    assert "cached_attention" in text and " while(" not in text and "f32[7168,1024]" not in text
+    if jax.__version_info__ >= (0, 11):
+        assert not re.search(r"bf16\[1,2048,1024\]", text[text.index("ENTRY") :])
 
 
 @pytest.mark.gpu_compiler

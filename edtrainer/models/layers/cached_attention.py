@@ -7,9 +7,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from edtrainer.kernels.matmul import einsum
+from edtrainer.kernels.cached import CachedKernel
 from edtrainer.kernels.sinks import with_sinks
-from edtrainer.kernels.softcap import capped
 from edtrainer.models.layers.interface import Cursor, PerToken
 from edtrainer.models.layers.linear import Scope
 from edtrainer.models.layers.weight import Params, Weight
@@ -18,7 +17,6 @@ from edtrainer.sharding.rules import compute_spec, on_each_device
 
 Heads = Float[Array, "batch seq heads head_dim"]
 
-_MASKED = -1e30  # Finite, so that a block with no visible key gives no NaN.
 _AXES = ("batch", "heads", "slots", None)
 
 
@@ -52,7 +50,8 @@ def attend_cached(
     is_ring = window is not None and shape[3] >= _ring(window, platform_of(mesh))
     if window and is_ring and window + seq - 1 > shape[3]:
         raise ValueError(f"{seq} tokens at once would overwrite the window. Keep to `longest_step`.")
-    kernel = partial(_on_device, scope.config.attention_softcap, is_ring, _block(platform_of(mesh)))
+    settings = {"softcap": scope.config.attention_softcap, "size": _block(platform_of(mesh))}
+    kernel = partial(_on_device, partial(scope.kernels.cached_attention, **settings), is_ring)
     if mesh.size > 1:
         stacks = compute_spec(("layers", *_AXES), shape, mesh.shape)
         # Queries that all share one key head are divided even so.
@@ -87,9 +86,8 @@ def _written(stack: Array, new: Heads, layer: Array, slot: Array, is_ring: bool)
 
 
 def _on_device(
-    softcap: float | None,
+    attend: CachedKernel,
     is_ring: bool,
-    size: int,
     cache: Params,
     layer: Array,
     slot: Array,
@@ -100,29 +98,9 @@ def _on_device(
 ) -> tuple[Heads, Params]:
     """Attend from each token's `first` slot up to its own."""
     cache = cache | {name: _written(cache[name], heads, layer, slot, is_ring) for name, heads in new.items()}
-    (_, batch, kv_heads, length, head_dim), seq = cache[min(cache)].shape, query.shape[1]
+    (batch, seq, _, head_dim), kv_heads = query.shape, cache[min(cache)].shape[2]
     grouped = query.reshape(batch, seq, kv_heads, -1, head_dim).transpose(0, 2, 3, 1, 4)
-    own = slot + jnp.arange(seq)[:, None]
-
-    def visit(block: Array, carry: tuple) -> tuple:
-        out, peak, total = carry
-        corner, shape = (layer, 0, 0, block * size % length, 0), (1, batch, kv_heads, size, head_dim)
-        keys, values = (
-            lax.dynamic_slice(cache[name], corner, shape)[0].view(query.dtype)
-            for name in (min(cache), max(cache))
-        )
-        slots = block * size + jnp.arange(size)
-        visible = (slots >= first[:, None, None, :, None]) & (slots <= own)
-        scores = jnp.where(visible, capped(einsum("bkgqd,bksd->bkgqs", grouped, keys), softcap), _MASKED)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        out = out * fade + einsum("bkgqs,bksd->bkgqd", weights.astype(values.dtype), values)
-        return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
-
-    zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
-    start = jnp.zeros(grouped.shape, jnp.float32), zeros + _MASKED, zeros
-    # Blocks that no token sees are not read.
-    out, peak, total = lax.fori_loop(first.min() // size, (slot + seq - 1) // size + 1, visit, start)
+    out, log_total = attend(grouped, cache[min(cache)], cache[max(cache)], layer, slot, first)
     sinks = None if sinks is None else sinks.reshape(kv_heads, -1, 1)
-    out, _ = with_sinks(out / total, (peak + jnp.log(total))[..., 0], sinks)
+    out, _ = with_sinks(out, log_total, sinks)
     return out.astype(query.dtype).transpose(0, 3, 1, 2, 4).reshape(query.shape), cache
