@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from edtrainer.engine.state import TrainState, initial_state
+from edtrainer.engine.state import TrainState
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
-from edtrainer.models.weights import random_params
+from edtrainer.models.weights import Params, random_arrays
 from edtrainer.objectives.program import train_program
 from edtrainer.optimizers.rule import UpdateRule
 from edtrainer.planning.detect import detect_machine
@@ -52,14 +53,18 @@ class SyntheticRun:
         self.layout = rank_layouts(work, self.machine, given or Constraints())[0].layout
         self.mesh = build_mesh(self.layout.mesh, devices)
         self.kernels = choose_kernels(work, self.layout, self.machine.chip)
-        decoder = Decoder(work.config, self.mesh, work.dtype, self.layout.remat, self.kernels)
+        decoder = Decoder(work.config, self.mesh, work.dtype, self.layout.remat, self.kernels, work.tuning)
         sizes = work.batch_size, work.seq_len, self.layout.micro_batches(work.batch_size)
-        self.program = train_program(decoder, UpdateRule(), *sizes)
+        rule = UpdateRule(state_dtype=work.state_dtype)
+        self.program = train_program(decoder, rule, *sizes, offload=self.layout.offload)
         self._step = self.program.compile()
 
     def start(self) -> TrainState:
-        params = random_params(self.work.config, self.mesh, 0)
-        return initial_state(params, self.program.optimizer, 0, self.program.state)
+        return self.program.start(random_arrays(self.work.config, self.work.trained, self.mesh, 0), 0)
+
+    @cached_property
+    def frozen(self) -> Params:
+        return random_arrays(self.work.config, self.work.frozen, self.mesh, 0)
 
     def batch(self, seed: int, documents: int = 1) -> dict[str, jax.Array]:
         shape = self.work.batch_size, self.work.seq_len
@@ -74,7 +79,7 @@ class SyntheticRun:
         """Return the last state, and each step's loss and gradient norm. Rows hold three documents."""
         results = []
         for step in steps:
-            state, report = self._step(state, {}, self.batch(step, documents=3))
+            state, report = self._step(state, self.frozen, self.batch(step, documents=3))
             results.append((report.loss, report.grad_norm))
         return state, np.array(jax.device_get(results))
 
@@ -85,7 +90,7 @@ class SyntheticRun:
             if step == warm_up:
                 jax.block_until_ready(state)
                 started = time.perf_counter()
-            state, report = self._step(state, {}, batch)
+            state, report = self._step(state, self.frozen, batch)
         if not report.applied:
             raise ArithmeticError(f"the loss is {report.loss}")
         jax.block_until_ready(state)

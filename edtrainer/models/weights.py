@@ -73,10 +73,16 @@ def abstract_params(config: DecoderConfig, mesh: Mesh) -> dict[str, jax.ShapeDty
 
 
 def random_params(config: DecoderConfig, mesh: Mesh, seed: int) -> Params:
+    return random_arrays(config, describe_weights(config), mesh, seed)
+
+
+def random_arrays(config: DecoderConfig, weights: Mapping[str, Weight], mesh: Mesh, seed: int) -> Params:
     """Each device draws only its own shards, and the values do not depend on the mesh."""
 
     def draw(key: jax.Array, name: str, weight: Weight) -> jax.Array:
         key = jax.random.fold_in(key, zlib.crc32(name.encode()))
+        if jnp.issubdtype(weight.dtype, jnp.integer):
+            return jax.random.bits(key, weight.shape, jnp.uint8)
         if weight.start:
             return weight.start.draw(key, weight.shape)
         if weight.role in ("norm", "bias"):
@@ -86,7 +92,7 @@ def random_params(config: DecoderConfig, mesh: Mesh, seed: int) -> Params:
         return config.init_std * jax.random.normal(key, weight.shape, jnp.float32)
 
     def draw_all(key: jax.Array) -> Params:
-        return {name: draw(key, name, weight) for name, weight in describe_weights(config).items()}
+        return {name: draw(key, name, weight).astype(weight.dtype) for name, weight in weights.items()}
 
-    shardings = {name: param.sharding for name, param in abstract_params(config, mesh).items()}
+    shardings = {name: weight.abstract(mesh).sharding for name, weight in weights.items()}
     return jax.jit(draw_all, out_shardings=shardings)(jax.random.key(seed))
