@@ -148,7 +148,7 @@ def row(model: str, topology: str, options: TrainOptions) -> str:
     if not text or not step.peak_bytes:
         return f"| {' | '.join(map(str, cells))} |{' |' * 6} does not fit |"
     tokens = layout.micro_batch_size * work.seq_len // layout.mesh["sp"]
-    chunk = chunk_tokens(tokens, platform)
+    chunk = chunk_tokens(tokens, platform, layout.remat)
     figures = read_step(text, -(-tokens // chunk), machine.chips, layout.mesh["dp"])
     faults = {
         "does not fit": not step.fits,

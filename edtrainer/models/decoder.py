@@ -27,7 +27,7 @@ from edtrainer.models.scan import LayerScan, index_in
 from edtrainer.models.tuning.tuning import Tuning, assemble, in_layer, stands_for, with_token_rows
 from edtrainer.models.weights import Params, Weight, describe_weights
 from edtrainer.sharding.mesh import platform_of
-from edtrainer.sharding.rules import constrain
+from edtrainer.sharding.rules import STORAGE_AXES, constrain
 
 # Runs a token mixer over a cache, or on packed rows, where the cache is what layers lend to later ones:
 # (mixer, scope, x, what the mixer prepared, cache) -> (output, cache)
@@ -139,8 +139,7 @@ class Decoder:
         x = outer.residual(self._embed(params, tokens, positions))
         embedded = x.astype(jnp.float32)  # Every layer may add to its gradient.
         scan = LayerScan(layers, self.frozen, self.trained, self.remat, platform_of(self.mesh), decoding)
-        # In a loop, a GPU would copy each layer's weights out of their stacks for each token.
-        is_unrolled = decoding and scan.platform == "gpu" and tokens.shape[1] == 1
+        is_unrolled = decoding and tokens.shape[1] == 1 and self._decodes_unrolled
         x, cache, use = (self.scan or (scan.unrolled if is_unrolled else scan))(
             layer, params, (x, cache, use)
         )
@@ -173,6 +172,11 @@ class Decoder:
         )
         each = (hidden.astype(jnp.float32) * self.head(params)[0].astype(jnp.float32)).sum(-1)
         return jnp.where(places == last, each, 0)
+
+    @property
+    def _decodes_unrolled(self) -> bool:
+        """In a loop, a GPU copies each layer's weights for each token. Unrolled, FSDP gathers all at once."""
+        return platform_of(self.mesh) == "gpu" and all(self.mesh.shape[axis] == 1 for axis in STORAGE_AXES)
 
     def _embed(self, params: Params, tokens: PerToken, positions: PerToken) -> Hidden:
         x = look_up(params["embedding"], ("vocab", "hidden"), tokens, self.mesh, self.dtype)

@@ -62,6 +62,16 @@ def test_a_gpus_unrolled_layers_and_its_kernel_give_the_same_logits(monkeypatch)
     assert_cached_equals_uncached(plain, params, Decoder(config, mesh_of(), kernels=kernels), params)
 
 
+@pytest.mark.parametrize(("sizes", "is_scanned"), [({"dp": 2, "tp": 2}, False), ({"fsdp": 2}, True)])
+def test_a_gpu_unrolls_only_where_no_weight_is_gathered(monkeypatch, sizes, is_scanned):
+    monkeypatch.setattr("edtrainer.models.decoder.platform_of", lambda _: "gpu")
+    decoder = Decoder(architecture(num_hidden_layers=5).config, mesh_of(**sizes))
+    cache = abstract_cache(decoder.config, decoder.mesh, "float32", 4, 64)
+    params = abstract_params(decoder.config, decoder.mesh)
+    traced = advance.trace(decoder, params, cache, np.zeros((4, 1), np.int32), 0, STARTS)
+    assert ("length=5" in str(traced.jaxpr)) == is_scanned
+
+
 def test_a_sliding_window_keeps_no_more_than_itself_and_one_chunk():
     decoder = Decoder(read_architecture(GEMMA | {"sliding_window": 400}, "").config, mesh_of())
     cache = abstract_cache(decoder.config, decoder.mesh, "float32", 4, 2**20)
