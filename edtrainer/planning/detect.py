@@ -17,6 +17,8 @@ from edtrainer.sharding.mesh import slice_count
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # In a data sheet's terms, which the estimate of speed turns into 65 GFLOP/s of float32 for each core.
 _CORE_FLOPS = 2e11
+# Far below the memory's own, since XLA copies each weight several times for a micro-batch.
+_CPU_BANDWIDTH = 4e9
 # The rest is for the loader, and for saving.
 _HOST_SHARE = 0.75
 
@@ -26,7 +28,7 @@ def detect_machine(devices: Sequence[jax.Device]) -> Machine:
     device = local[0]
     if device.platform == "cpu":
         flops = _CORE_FLOPS * usable_cores() / len(local)
-        chip = Chip("CPU", "cpu", _host_memory() / len(local), flops, 2e10, 1e10, 1e9, len(local))
+        chip = Chip("CPU", "cpu", _host_memory() / len(local), flops, _CPU_BANDWIDTH, 1e10, 1e9, len(local))
         return Machine(chip, len(devices))
     chip = _tpu(device) if device.platform == "tpu" else _gpu(device)
     if memory := (device.memory_stats() or {}).get("bytes_limit"):
