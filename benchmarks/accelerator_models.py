@@ -3,7 +3,7 @@
     python benchmarks/accelerator_models.py [NAME ...]
 
 Weights and tokens are random, and each row is one document. The planner chooses the layout. Each model runs
-in a process of its own, since a device reports only its highest peak. The largest needs 50 GiB.
+in a process of its own, since a device reports only its highest peak. The largest needs 60 GiB.
 """
 
 import argparse

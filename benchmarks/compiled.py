@@ -154,8 +154,7 @@ def row(model: str, topology: str, options: TrainOptions) -> str:
         "does not fit": not step.fits,
         "options refused": step.refusals,
         "no fused attention": not any(name in text for name in ("splash_mha", "cudnn", "flash_")),
-        "no grouped matmuls": work.experts
-        and not any(name in text for name in ("gmm", "ragged", "grouped_")),
+        "no grouped matmuls": work.experts and not any(name in text for name in ("gmm", "grouped_")),
         "full logits": logit_rows(text, work.config.vocab // layout.mesh["tp"], work.config.width) > chunk,
         "replicated state": step.state_bytes > 1.02 * (estimate.weights + estimate.optimizer),
         "involuntary rematerialisation": step.involuntary_rematerialisations,

@@ -76,7 +76,7 @@ class ComputeOptions(Options):
     )
     attention: Attention = option(
         "auto",
-        "The attention kernel; `auto` is the fastest that suits the chip and the model.",
+        "The attention kernel; `auto` is the fastest on packed rows that suits the chip and the model.",
         may_change=True,
     )
     mesh: MeshOptions = MeshOptions()

@@ -18,7 +18,7 @@ from edtrainer.io.terminal import warn
 from edtrainer.sharding.mesh import platform_of
 from edtrainer.sharding.rules import replicated
 
-Options = Mapping[str, str | bool]
+Options = Mapping[str, str | int]
 
 _COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
 _COLLECTIVE_FUSION: Options = {
@@ -109,7 +109,7 @@ def overlap_options(mesh: Mesh) -> Options:
     return _GPU if platform_of(mesh) == "gpu" else _TPU.get(mesh.devices.flat[0].device_kind, {})
 
 
-def usable_options(wanted: Options, mesh: Mesh, required: Options | None = None) -> dict[str, str | bool]:
+def usable_options(wanted: Options, mesh: Mesh, required: Options | None = None) -> dict[str, str | int]:
     """Return the wanted options that nobody else has set and that compile a trivial program."""
     users_flags = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
     taken = {*re.findall(r"--(?:no)?(\w+)", users_flags), *(required or {})}

@@ -69,11 +69,13 @@ def choose_cached_attention(target: Target, cases: Sequence[AttentionCase]) -> C
             return blockwise_cached
         from edtrainer.kernels.cached_triton import triton_cached
 
-        for case in {case._replace(window=None, sinks=False) for case in cases} if target.present else ():
+        shapes = dict.fromkeys(case._replace(window=None, sinks=False) for case in cases)
+        for case in shapes if target.present else ():
             trial.require(trial.cached_error(triton_cached, case))
         return triton_cached
 
-    return _first_that_works(["triton"] * (target.platform == "gpu") + ["blockwise"], tried, "decoding")[1]
+    has_triton = target.capability is not None and target.capability >= (8, 0)
+    return _first_that_works(["triton"] * has_triton + ["blockwise"], tried, "decoding")[1]
 
 
 def choose_experts(target: Target, case: MatmulCase) -> tuple[str, GroupedKernel]:
@@ -98,7 +100,7 @@ def attention_names(asked: str, target: Target, *cases: AttentionCase) -> list[s
     fused = [name for name in _PLATFORMS if not any(attention_problem(name, target, c) for c in cases)]
     # Only JAX 0.12's compiler can show, with no GPU, how much scratch it gives cuDNN.
     fused = [name for name in fused if name != "cudnn" or jax.__version_info__ >= (0, 12)]
-    if target.is_hopper:  # On packed rows it is twice as fast as either of the others.
+    if target.is_hopper:  # There it is the fastest on packed rows.
         fused.sort(key=lambda name: name != "flash")
     return [*fused, "blockwise"] if asked == "auto" else [asked]
 

@@ -16,8 +16,6 @@ from edtrainer.kernels.blockwise import RESIDUALS, first_visible
 from edtrainer.kernels.sinks import for_each_token, sink_gradient, with_sinks
 
 _ATTENTION = PallasMosaicGpuFlashAttention()
-# It would print a page for each shape that it has not tuned.
-logging.getLogger("absl").addFilter(lambda record: "Autotuning cache miss" not in str(record.msg))
 
 
 def tokamax_attention(
@@ -29,12 +27,18 @@ def tokamax_attention(
     softcap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "batch seq heads value_dim"]:
+    logging.getLogger("absl").addFilter(_is_not_a_cache_miss)
     # Its kernels read the first visible keys in whole blocks.
     padding = (0, 0), (0, -segments.shape[1] % 128), (0, 0), (0, 0)
     first = first_visible(jnp.pad(segments, padding[:2]), window)
     query, key, value = (jnp.pad(array, padding) for array in (query, key, value))
     out = _attend(query, key, value, first, for_each_token(sinks, query), softcap)
     return out[:, : segments.shape[1]]
+
+
+def _is_not_a_cache_miss(record: logging.LogRecord) -> bool:
+    """tokamax would print a page for each shape that it has not tuned."""
+    return "Autotuning cache miss" not in str(record.msg)
 
 
 def _arguments(query: Array, key: Array, value: Array, first: Array, softcap: float | None) -> dict:

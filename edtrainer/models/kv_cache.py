@@ -17,6 +17,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from edtrainer.engine.compiler import usable_options
 from edtrainer.kernels.matmul import cpu_few_tokens
 from edtrainer.kernels.softcap import capped
 from edtrainer.models.config import DecoderConfig
@@ -82,11 +83,12 @@ def advance_hidden(
 
 
 @functools.cache
-def advance_on(platform: str) -> Any:
-    """Return `advance` with the platform's compiler options."""
-    if platform != "gpu":
+def advance_on(mesh: Mesh) -> Any:
+    """Return `advance` with the compiler options for the mesh's kind of chip."""
+    if platform_of(mesh) != "gpu":
         return advance
-    return jax.jit(advance, static_argnames="decoder", donate_argnames="cache", compiler_options=_GPU_OPTIONS)
+    options = usable_options(_GPU_OPTIONS, mesh)
+    return jax.jit(advance, static_argnames="decoder", donate_argnames="cache", compiler_options=options)
 
 
 def cast_weights(decoder: Decoder) -> dict[str, Weight]:
@@ -103,7 +105,7 @@ def advancer(decoder: Decoder, params: Params) -> Advance:
     if decoder.mesh.size > 1 or platform_of(decoder.mesh) != "cpu":
         # Cast once, and not for each token. The copy takes less room than the gradients, which are not live.
         cast = {name: params[name].astype(decoder.dtype) for name in cast_weights(decoder)}
-        return partial(advance_on(platform_of(decoder.mesh)), decoder, params | cast)
+        return partial(advance_on(decoder.mesh), decoder, params | cast)
     # A CPU's scan copies each layer out of its stack, which takes longer than a token's matmuls. So the host
     # goes through the layers, with views of the stacks.
     weights, device = decoder.frozen | decoder.trained, decoder.mesh.devices.flat[0]

@@ -92,7 +92,7 @@ class Policy:
             raise UserError(
                 "objective: its loss uses the starting model. Set needs_start = True in its class."
             )
-        return Policy(replace(self.decoder, remat="none"), {**self.params, **own}, self.batch)  # type: ignore[dict-item]
+        return Policy(replace(self.decoder, remat="full"), {**self.params, **own}, self.batch)  # type: ignore[dict-item]
 
     def summed_divergence(
         self, weights: PerToken, beta: float = 0.0, temperature: float = 1.0

@@ -26,7 +26,8 @@ class Teacher:
     def beside(self, decoder: Decoder, params: Params) -> tuple[Decoder, Params]:
         """Return its own decoder and arrays, given the student's decoder and all of the step's arrays."""
         own = {name.removeprefix(_PREFIX): params[name] for name in self.weights}
-        return replace(decoder, config=self.architecture.config, tuning=self.tuning, remat="none"), own
+        # It has no backward pass, so it need keep nothing.
+        return replace(decoder, config=self.architecture.config, tuning=self.tuning, remat="full"), own
 
 
 def as_teachers(arrays: Mapping[str, T]) -> dict[str, T]:

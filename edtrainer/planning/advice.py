@@ -13,7 +13,7 @@ from edtrainer.planning.layouts import Candidate, Constraints, host_bytes, may_o
 from edtrainer.planning.workload import Workload
 from edtrainer.sharding.mesh import describe
 
-# How far the estimate of a step's peak memory may be from the compiler's figure, either way.
+# The estimate of a step's peak memory has never been further below the compiler's figure, and seldom above.
 ESTIMATE_ERROR = 0.12
 _LORA_RANK = 16
 

@@ -168,7 +168,7 @@ def generation_programs(decoder: Decoder, sizes: Generation) -> list[tuple[Any, 
     def ids(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, "int32", sharding=replicated(mesh))
 
-    advance = advance_on(platform_of(mesh))
+    advance = advance_on(mesh)
     return [
         (advance, (decoder, params, pool, ids(prompts, chunk), ids(), ids(prompts))),
         (advance, (decoder, params, rows, ids(count, 1), ids(), ids(count))),

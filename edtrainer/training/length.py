@@ -89,7 +89,7 @@ def estimate_hours(length: RunLength, chosen: Candidate, chip: Chip) -> tuple[fl
     if chip.platform == "cpu":
         note = "a rough estimate from the number of cores."
     else:
-        note = "an estimate from data sheets, not checked against any accelerator."
+        note = "an estimate from data sheets, checked only on one H100."
     return length.steps * chosen.speed.seconds / 3600, note
 
 

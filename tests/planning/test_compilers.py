@@ -128,10 +128,9 @@ def test_a_mixture_on_two_nodes_uses_grouped_kernels(compiled):
 
 
 @pytest.mark.gpu_compiler
-def test_a_soft_cap_gets_a_fused_kernel_that_remat_does_not_repeat(compiled):
-    text = compiled("h100-2", {"fsdp": 2}, GEMMA, batch_size=2)[2]
-    assert "flash_forward" in text
-    assert sum(read_step(text).kernels.values()) == 3 * 4
+def test_the_widest_h100_tiles_take_a_soft_cap_and_remat_does_not_repeat_them(compiled):
+    text = compiled("h100-2", {"fsdp": 2}, GEMMA | {"head_dim": 256}, batch_size=2)[2]
+    assert "flash_forward" in text and sum(read_step(text).kernels.values()) == 3 * 4
 
 
 @pytest.mark.gpu_compiler

@@ -52,7 +52,7 @@ def test_a_length_that_cannot_be_found_is_refused(options, message):
 def test_hours_are_near_the_rule_of_6_flops_per_parameter_and_token():
     plan = edtrainer.plan(model=EIGHT_B, topology="h100-8", seq_len=2048, batch_size=64, tokens="10B")
     at_peak = 6 * 8e9 * 10e9 / (8 * 989e12) / 3600
-    assert 0.4 < at_peak / plan.hours < 0.7 and "not checked" in plan.hours_note
+    assert 0.4 < at_peak / plan.hours < 0.7 and "checked only on one H100" in plan.hours_note
 
 
 @pytest.mark.parametrize(
