@@ -8,6 +8,7 @@ import ctypes
 import os
 import re
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -118,7 +119,7 @@ def usable_options(wanted: Options, mesh: Mesh, required: Options | None = None)
     def accepted(options: Options) -> bool:
         trivial = jax.jit(jnp.negative).lower(jax.ShapeDtypeStruct((), "int32", sharding=replicated(mesh)))
         try:
-            trivial.compile({**options, **(required or {})})
+            trivial.compile(dict[str, Any]({**options, **(required or {})}))
         except jax.errors.JaxRuntimeError:
             return False
         return True
