@@ -46,7 +46,11 @@ class Feed(Iterator, contextlib.AbstractContextManager["Feed"]):
         return next(self)
 
     def __next__(self) -> tuple[PyTree, Cursor]:
-        item = self._ready.get()
+        item = None
+        # In turns, since a signal that reaches another thread is handled only when this one wakes.
+        while item is None:
+            with contextlib.suppress(queue.Empty):
+                item = self._ready.get(timeout=_POLL_S)
         if isinstance(item, BaseException):
             self._ready.put(item)
             raise item

@@ -221,7 +221,9 @@ def test_a_stalled_source_does_not_hold_up_a_stop(tmp_path):
 
     def write(record):
         if record["step"] == 3:
-            os.kill(os.getpid(), signal.SIGTERM)
+            # To the reporter's own thread, once the loop waits: the kernel may choose any thread.
+            saved.wait(0.3)
+            signal.raise_signal(signal.SIGTERM)
 
     def stalls(index):
         while index == 3 and not saved_steps(tmp_path):
