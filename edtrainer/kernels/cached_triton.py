@@ -54,7 +54,9 @@ def triton_cached(
 
         def visit(block: Array, carry: tuple) -> tuple:
             out, peak, total = carry
-            place = layer, row, head, pl.ds(lax.rem(block, length // step) * step, step), pl.ds(0, width)
+            # JAX refuses a fixed slice that is wider than its array, though the mask hides the excess.
+            columns = pl.ds(0 if is_real is None else 0 * block, width)
+            place = layer, row, head, pl.ds(lax.rem(block, length // step) * step, step), columns
             key, value = (
                 triton.load(ref.at[place], mask=is_real, other=None if is_real is None else 0)
                 for ref in (keys_ref, values_ref)
