@@ -24,7 +24,6 @@ class Tiling(NamedTuple):
     width: int
     step: int
     stages: int
-    warps: int = 8
 
 
 # Three stages of two 128 x 32 tiles of float32 fit the smallest shared memory, 99 KiB.
@@ -130,7 +129,7 @@ def _call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(shape, like.dtype),
         grid=grid,
-        compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
+        compiler_params=triton.CompilerParams(num_warps=8, num_stages=tiling.stages),
         interpret=interpret,
         name=name,
     )
