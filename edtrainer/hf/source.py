@@ -7,59 +7,42 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from edtrainer.config.data import DataOptions
-from edtrainer.config.yaml_file import read_options
-from edtrainer.data.prepare import tokenizer_for
-from edtrainer.data.text.auto_tokenizer import PROCESSOR_TEMPLATE
-from edtrainer.data.text.markers import add_tokens
 from edtrainer.data.text.tokenizer import Tokenizer, load_tokenizer
-from edtrainer.data.text.tokenizer_files import VOCABULARY_FILES
-from edtrainer.data.text.with_images import seeing
 from edtrainer.hf.adapters.base import ADAPTER_BASE, AdapterBase, fingerprint
 from edtrainer.hf.adapters.config import ADAPTER_CONFIG, AdapterConfig
 from edtrainer.hf.adapters.files import Adapted
+from edtrainer.hf.adapters.folder import AdapterFolder
 from edtrainer.hf.adapters.peft_layout import head_module
-from edtrainer.hf.adapters.tensors import ADAPTER_WEIGHTS, AdapterTensors
+from edtrainer.hf.adapters.tensors import AdapterTensors
 from edtrainer.hf.adapters.untied import Untied, untied
 from edtrainer.hf.checkpoint_weights import CheckpointWeights
-from edtrainer.hf.config_files import GENERATION_FILE, config_files
+from edtrainer.hf.config_files import GENERATION_FILE
 from edtrainer.hf.continued_adapter import ContinuedAdapter
 from edtrainer.hf.frozen_weights import FrozenWeights
+from edtrainer.hf.model_files import PROCESSOR_FILES, ModelFiles
 from edtrainer.hf.weights.carried_mtp import WithMtp
 from edtrainer.hf.weights.carried_tower import CarriedTower
 from edtrainer.hf.weights.easydel_files import EasyDelFiles, is_easydel
 from edtrainer.hf.weights.loading import Merged, WeightSource
 from edtrainer.hf.weights.new_head import NewHead
-from edtrainer.hf.weights.new_rows import NewRows
+from edtrainer.hf.weights.new_rows import NewRows, resized
 from edtrainer.hf.weights.tensor_files import TensorFiles
 from edtrainer.hf.weights.weight_files import open_weights
-from edtrainer.hf.weights.writing import json_bytes
 from edtrainer.io.errors import UserError
 from edtrainer.io.hub import locate
 from edtrainer.io.paths import is_local, to_path
 from edtrainer.models.families import Architecture, read_architecture
-from edtrainer.models.families.multimodal import TEXT_CONFIG
 from edtrainer.models.families.scoring import scoring_settings
 from edtrainer.models.settings import read_json
 from edtrainer.models.tuning.tuning import Tuning
 from edtrainer.runs.folder import RunFolder, RunRecord, find_in_run
 
-_PROCESSOR_FILES = ["*processor_config.json", PROCESSOR_TEMPLATE]
-
 
 @dataclass(frozen=True)
-class ModelSource:
-    name: str
-    # The Hub id, folder or URL of the model's tokenizer, and of a plain model's weights.
-    files: str
-    # On this disk, with the model's configs in it.
-    folder: Path
-    architecture: Architecture
+class ModelSource(ModelFiles):
     checkpoint: Path | None = None
-    # For an adapter: the model that it adapts, its own Hub id, folder or URL, and where its configs are.
+    # For an adapter: the model that it adapts.
     base: "ModelSource | None" = None
-    adapter_files: str = ""
-    adapter_folder: Path | None = None
     easydel: EasyDelFiles | None = None
     # The tokens whose rows train even where the rest is frozen: added ones, and an adapter's.
     tokens: tuple[int, ...] = ()
@@ -90,7 +73,7 @@ class ModelSource:
             )
         home, checkpoint = find_in_run(path) or (None, None)
         files = str(home) if home else name
-        folder = locate(files, ["config.json", GENERATION_FILE, ADAPTER_CONFIG, *_PROCESSOR_FILES], "model")
+        folder = locate(files, ["config.json", GENERATION_FILE, ADAPTER_CONFIG, *PROCESSOR_FILES], "model")
         if adapter and (folder / ADAPTER_CONFIG).exists():
             return cls._open_adapter(name, files, folder)
         path = folder / "config.json"
@@ -112,19 +95,21 @@ class ModelSource:
                 f"{error}\nThat model is the base_model_name_or_path in {folder / ADAPTER_CONFIG}. If it has "
                 "moved, correct it there."
             ) from None
-        found = locate(own, [*VOCABULARY_FILES, ADAPTER_WEIGHTS, ADAPTER_BASE], "model")
-        if (trained_on := AdapterBase.read(found)) and trained_on.long_rope:
+        adapter = AdapterFolder.fetch(own, folder)
+        if adapter.trained_on and adapter.trained_on.long_rope:
             base = base.with_long_rope()
-        tensors = AdapterTensors(found, base.architecture)
+        tensors = AdapterTensors(adapter.weights, base.architecture)
         base = base.with_tower() if tensors.reaches_tower() else base
         vocab = max(
             [tensors.saved_vocabulary() or base.architecture.config.vocab, *(n + 1 for n in config.tokens)]
         )
         base = base.with_tables(vocab, unties=tensors.unties_head())
-        files = own if any(any(found.glob(pattern)) for pattern in VOCABULARY_FILES) else base.files
+        files = own if adapter.has_tokenizer else base.files
         base = base.with_score_head(load_tokenizer(files)) if config.has_score_head else base
-        adapted = replace(base, name=name, files=files, checkpoint=None, base=base, adapter_folder=folder)
-        return replace(adapted, adapter_files=own, tokens=tuple(sorted(config.tokens)))
+        tokens = tuple(sorted(config.tokens))
+        return replace(
+            base, name=name, files=files, checkpoint=None, base=base, adapter=adapter, tokens=tokens
+        )
 
     def facts(self) -> dict[str, Any]:
         """Return what all hosts must agree on before they read the weights."""
@@ -161,15 +146,15 @@ class ModelSource:
         `tokens` maps each to the token whose row it starts from if its own is untrained, or to None.
         """
         trained = tuple(sorted({*self.tokens, *tokens}))
-        if self.base:
-            if AdapterTensors(self._adapter_path(), self.architecture).saved_vocabulary():
+        if self.base and self.adapter:
+            if AdapterTensors(self.adapter.weights, self.architecture).saved_vocabulary():
                 raise UserError(
                     f"add_tokens: {self.name} is an adapter with its own embedding or head, which cannot "
                     "take new rows. Pass --from-adapter merge, or --add-tokens none."
                 )
             base = self.base.with_rows(tokens, new)
             return replace(self, base=base, architecture=base.architecture, tokens=trained)
-        architecture = _resized(
+        architecture = resized(
             self.architecture, max(max(new, default=0) + 1, self.architecture.config.vocab)
         )
         return replace(self, architecture=architecture, tokens=trained, stored=self, new_rows=(new, tokens))
@@ -178,7 +163,7 @@ class ModelSource:
         """The model as an adapter had it: with more or fewer rows, and perhaps with its head untied."""
         if vocab == self.architecture.config.vocab and not unties:
             return self
-        architecture = _resized(untied(self.architecture) if unties else self.architecture, vocab)
+        architecture = resized(untied(self.architecture) if unties else self.architecture, vocab)
         return replace(self, architecture=architecture, stored=self, new_rows=((), {}))
 
     def with_score_head(self, tokenizer: Tokenizer | None) -> "ModelSource":
@@ -227,44 +212,6 @@ class ModelSource:
     def fingerprint(self) -> str:
         return fingerprint(self.weights())
 
-    def tokenizer(self, options: DataOptions, as_transformers: bool = False) -> Tokenizer:
-        """The tokenizer that `options` name, or else the model's, fitted to the model."""
-        as_transformers |= not options.tokenizer and self.keeps_imposed_tokenizer()
-        tokenizer = tokenizer_for(options, self.files, as_transformers)
-        if record := self.run_record():  # A run's config.yaml names the tokenizer without these.
-            tokenizer = add_tokens(tokenizer, record.options["add_tokens"])
-        return self.fit_tokenizer(seeing(tokenizer, options, self.folder, self.adapter_folder))
-
-    def keeps_imposed_tokenizer(self) -> bool:
-        """Whether this is from a run that took whatever transformers built for the model's tokenizer."""
-        record, config = self.run_record(), RunFolder(to_path(self.files).resolve().parent).config
-        if not (record and record.imposed_tokenizer and config.exists()):
-            return False
-        return not read_options(config).get("tokenizer")
-
-    def run_record(self) -> RunRecord | None:
-        """That of the run whose folder the model is in, if it is in one."""
-        folder = to_path(self.files).resolve()
-        run = RunFolder(folder.parent)
-        return run.read_record() if folder in (run.base, run.model, run.adapter) else None
-
-    @property
-    def generation_file(self) -> Path:
-        """An adapter's own, or else the model's, which may not exist."""
-        own = self.adapter_folder and self.adapter_folder / GENERATION_FILE
-        return own if own and own.exists() else self.folder / GENERATION_FILE
-
-    def config_files(self, tokenizer: Tokenizer | None, chat: bool = False) -> dict[str, bytes]:
-        """The files that go beside the weights in an export."""
-        paths = [path for pattern in _PROCESSOR_FILES for path in sorted(self.folder.glob(pattern))]
-        processor = {path.name: path.read_bytes() for path in paths}
-        if PROCESSOR_TEMPLATE in processor and tokenizer and (used := tokenizer.templates.get("default")):
-            # Servers prefer this template to the tokenizer's, with which the model trains.
-            own = read_json(self.folder / PROCESSOR_TEMPLATE)
-            if own.get("chat_template") != used:
-                processor[PROCESSOR_TEMPLATE] = json_bytes(own | {"chat_template": used})
-        return processor | config_files(self.architecture.settings, self.generation_file, tokenizer, chat)
-
     def weights(self) -> WeightSource:
         """Finds the weights and checks them, without reading them yet."""
         if self.base:
@@ -292,17 +239,15 @@ class ModelSource:
         """As `WeightSource.held`, but it fetches no plain model's weights."""
         return self.weights().held(dtype) if self.base or self.checkpoint else Tuning(dtype)
 
-    def _adapter_path(self) -> Path:
-        return locate(self.adapter_files, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_BASE], "model")
-
     def _adapted(self) -> Adapted:
-        assert self.base
-        folder, base, record = self._adapter_path(), self.plain_base, self.run_record()
-        if (trained_on := AdapterBase.read(folder)) is None:
-            is_runs_own = record and self.files == self.adapter_files
-            trained_on = AdapterBase(bits=record.tuning.get("bits") if record and is_runs_own else None)
+        assert self.base and self.adapter
+        folder, base = self.adapter.weights, self.plain_base
+        record = self.run_record() if self.files == self.adapter.files else None
+        trained_on = self.adapter.trained_on or AdapterBase(
+            bits=record.tuning.get("bits") if record else None
+        )
         if trained_on.fingerprint and trained_on.fingerprint != base.fingerprint:
-            has_copy = record and record.copies_base and self.files == self.adapter_files
+            has_copy = record and record.copies_base
             run = f", or give the run, {folder.parent}, which has its own copy" if has_copy else ""
             raise UserError(
                 f"model: the adapter {self.name} was trained on other weights than its base, {base.name}, "
@@ -322,21 +267,6 @@ class ModelSource:
         stated = self.architecture.settings.get("dtype") or self.architecture.settings.get("torch_dtype")
         stated = "bfloat16" if self.architecture.quantization else stated
         return stated if stated in ("bfloat16", "float16") else "float32"
-
-    def fit_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
-        """Without the added tokens that the model has no rows for, such as Gemma 3's for images."""
-        vocab = self.architecture.config.vocab
-        if tokenizer.size <= vocab:
-            return tokenizer
-        added = tokenizer.backend.get_added_tokens_decoder()
-        needed = tokenizer.bos_id, tokenizer.eos_id
-        if any(token not in added or token in needed for token in range(vocab, tokenizer.size)):
-            raise UserError(
-                f"The tokenizer has {tokenizer.size:,} ids, but the embedding of {self.name} "
-                f"has only {vocab:,} rows (vocab_size). Use the model's own tokenizer, "
-                "or raise vocab_size and pass --init random."
-            )
-        return replace(tokenizer, size=vocab)
 
 
 def checkpoint_weights(checkpoint: Path, architecture: Architecture) -> CheckpointWeights:
@@ -368,20 +298,3 @@ def open_run_base(run: RunFolder, record: RunRecord, architecture: Architecture)
     base = base.with_tables(architecture.config.vocab, bool(unties))
     weights = (base.with_score_head(None) if architecture.config.score else base).weights()
     return WithMtp(weights) if architecture.config.mtp else weights
-
-
-def _resized(architecture: Architecture, vocab: int) -> Architecture:
-    """The architecture with `vocab` rows in its embedding."""
-    if vocab == architecture.config.vocab:
-        return architecture
-    if (inputs := architecture.config.layer_inputs) and vocab > inputs.vocab:
-        raise UserError(
-            f"add_tokens: this model's per-layer embeddings have {inputs.vocab:,} rows, and cannot grow to "
-            f"{vocab:,}. Use tokens that its tokenizer has, such as <unused0>."
-        )
-    settings = dict(architecture.settings)
-    if TEXT_CONFIG in settings:
-        settings[TEXT_CONFIG] = settings[TEXT_CONFIG] | {"vocab_size": vocab}
-    if TEXT_CONFIG not in settings or "vocab_size" in settings:
-        settings["vocab_size"] = vocab
-    return replace(architecture, config=replace(architecture.config, vocab=vocab), settings=settings)

@@ -1,6 +1,7 @@
 """Embedding rows for new tokens, and how to tell a row that was never trained."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
 import jax
@@ -8,12 +9,31 @@ import numpy as np
 from jax.sharding import Mesh
 
 from edtrainer.hf.weights.loading import Index, Tensors, WeightSource
+from edtrainer.io.errors import UserError
 from edtrainer.models.families import Architecture
+from edtrainer.models.families.multimodal import TEXT_CONFIG
 from edtrainer.models.tuning.tuning import TABLES
 
 _CHUNK_VALUES = 2**26
 # As a share of the median row's length. SmolLM2-135M's <|im_end|> has 0.015, and 0.14 in its Instruct.
 _UNTRAINED_DISTANCE = 0.05
+
+
+def resized(architecture: Architecture, vocab: int) -> Architecture:
+    """The architecture with `vocab` rows in its embedding."""
+    if vocab == architecture.config.vocab:
+        return architecture
+    if (inputs := architecture.config.layer_inputs) and vocab > inputs.vocab:
+        raise UserError(
+            f"add_tokens: this model's per-layer embeddings have {inputs.vocab:,} rows, and cannot grow to "
+            f"{vocab:,}. Use tokens that its tokenizer has, such as <unused0>."
+        )
+    settings = dict(architecture.settings)
+    if TEXT_CONFIG in settings:
+        settings[TEXT_CONFIG] = settings[TEXT_CONFIG] | {"vocab_size": vocab}
+    if TEXT_CONFIG not in settings or "vocab_size" in settings:
+        settings["vocab_size"] = vocab
+    return replace(architecture, config=replace(architecture.config, vocab=vocab), settings=settings)
 
 
 class NewRows(WeightSource):
