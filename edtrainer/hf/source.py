@@ -23,7 +23,7 @@ from edtrainer.hf.model_files import PROCESSOR_FILES, ModelFiles
 from edtrainer.hf.weights.carried_mtp import WithMtp
 from edtrainer.hf.weights.carried_tower import CarriedTower
 from edtrainer.hf.weights.easydel_files import EasyDelFiles, is_easydel
-from edtrainer.hf.weights.loading import Merged, WeightSource
+from edtrainer.hf.weights.loading import Merged, Tensors, WeightSource
 from edtrainer.hf.weights.new_head import NewHead
 from edtrainer.hf.weights.new_rows import NewRows, resized
 from edtrainer.hf.weights.tensor_files import TensorFiles
@@ -234,6 +234,15 @@ class ModelSource(ModelFiles):
             has_all = own.architecture.config == self.architecture.config
             return own if has_all else CarriedTower(own, self.architecture)
         return open_weights(self.files, self.folder, self.architecture)
+
+    def carried(self) -> Tensors:
+        """As `WeightSource.carried`, but from a server that sends ranges it fetches only the headers."""
+        if inner := self.base or self.stored or self.generator or self.merged:
+            return inner.carried()
+        if not (self.checkpoint or self.easydel):
+            with contextlib.suppress(UserError):
+                return open_weights(self.files, self.folder, self.architecture, may_download=False).carried()
+        return self.weights().carried()
 
     def held(self, dtype: str) -> Tuning:
         """As `WeightSource.held`, but it fetches no plain model's weights."""

@@ -17,6 +17,7 @@ from edtrainer.hf.checkpoint_weights import CheckpointWeights
 from edtrainer.hf.export.proof import Proof
 from edtrainer.hf.export.publishing import CARD_FILE, model_card, open_repository, upload
 from edtrainer.hf.source import ModelSource
+from edtrainer.hf.weights.carried_mtp import with_mtp_as
 from edtrainer.hf.weights.loading import WeightSource
 from edtrainer.hf.weights.writing import write_model
 from edtrainer.hf.weights.written_weights import WrittenWeights
@@ -105,8 +106,9 @@ def _write_model(
 ) -> str:
     architecture, beside = source.architecture, source.config_files(tokenizer)
     written = WrittenWeights(architecture, weights.tensor, dtype)
+    carried = with_mtp_as(dtype, architecture, weights.carried())
     with replacing_files(out) as folder:
-        write_model(folder, architecture, beside, written.read, dtype, carried=weights.carried())
+        write_model(folder, architecture, beside, written.read, dtype, carried=carried)
     proof = Proof(architecture, Tuning(), tokenizer)
     # Logits need a layer of every stack, and a checkpoint is read only by whole stacks.
     room = psutil.virtual_memory().available // 4

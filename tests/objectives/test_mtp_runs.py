@@ -11,6 +11,7 @@ import edtrainer
 from edtrainer.io.errors import UserError
 from edtrainer.models.tuning.quantization import dequantize, quantize
 from tests.exhaustive import exhaustive
+from tests.flaky import flaky_hub, standing_in
 from tests.helpers import records, text_rows, write_config, write_rows, write_weights
 from tests.jobs.images.shapes import write_colours
 from tests.models.families import FAMILIES
@@ -133,6 +134,28 @@ def test_a_run_with_images_that_keeps_only_its_adapter_resumes(tmp_path):
     assert before.keys() == after.keys()
     assert not np.array_equal(after["mtp.fc.weight"], before["mtp.fc.weight"])
     assert_same(tensors(edtrainer.export(model=run, out=tmp_path / "again").model), after)
+
+
+def test_the_module_is_exported_in_the_type_that_is_asked_for(tmp_path):
+    base = write_with_mtp(tmp_path / "base", MODELS["glm4_moe"])
+    exported = edtrainer.export(model=base, out=tmp_path / "out", dtype="bfloat16").model
+    before, after = tensors(base), tensors(exported)
+    assert after.keys() == before.keys()
+    for name, tensor in before.items():
+        is_router = ".mlp.gate." in name  # It stays exact, as in the model's own layers.
+        expected = tensor if is_router else tensor.astype("bfloat16")
+        assert after[name].tobytes() == expected.tobytes(), name
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_job_that_does_not_fit_is_refused_before_the_download(job, honours_ranges, tmp_path, monkeypatch):
+    monkeypatch.setattr("edtrainer.planning.detect._host_memory", lambda: 1000)
+    base = write_with_mtp(tmp_path / "base", DENSE)
+    with flaky_hub(base) as hub, standing_in(hub, tmp_path / "hub"):
+        hub.honours_ranges = honours_ranges
+        with pytest.raises(UserError, match="does not fit"):
+            edtrainer.train(**job, model="someone/tiny", out=tmp_path / "run", mtp={"weight": 0.1})
+    assert bool(list(tmp_path.glob("hub/**/*.safetensors"))) != honours_ranges
 
 
 def test_a_searched_selection_trains_the_module_only_if_asked(tmp_path):

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from edtrainer.hf.weights.carried_tower import CarriedFiles
 from edtrainer.hf.weights.loading import Tensors, Unread, WeightSource, start_trained
 from edtrainer.hf.weights.naming import Index, Naming, ReadTensor
-from edtrainer.hf.weights.writing import export_dtype
+from edtrainer.hf.weights.writing import export_dtype, rounded
 from edtrainer.io.errors import UserError
 from edtrainer.models.families import Architecture
 from edtrainer.models.families.mtp import mtp_family, with_mtp
@@ -36,6 +36,32 @@ def find_mtp(architecture: Architecture, carried: Tensors) -> tuple[Naming, list
         if not problems:
             break
     return min(tried, key=lambda each: len(each[1]))
+
+
+def require_mtp(architecture: Architecture, carried: Tensors) -> Naming:
+    naming, problems = find_mtp(architecture, carried)
+    if problems:
+        raise UserError(
+            f"mtp.weight: the model has no whole module for multi-token prediction: {problems[0]}. "
+            "Leave the option out, or use the model's original files."
+        )
+    return naming
+
+
+def with_mtp_as(dtype: str | None, model: Architecture, carried: Tensors) -> Tensors:
+    """Give the module among the `carried` tensors the type that is asked for the model, if any is."""
+    if not (dtype and (family := mtp_family(model))):
+        return carried
+    naming, problems = find_mtp(with_mtp(model), carried)
+    if problems:
+        return carried
+    names = [name for name in _tensor_names(naming) if not naming.is_exact(name)]
+    names += carried.keys() & {pattern.format(model.config.layers) for pattern in family.copies.values()}
+
+    def cast(name: str) -> np.ndarray:
+        return rounded(name, carried[name].read(), dtype)
+
+    return carried | {name: Unread(carried[name].shape, partial(cast, name)) for name in names}
 
 
 def trained_tensors(architecture: Architecture, read: ReadTensor, before: Tensors) -> Tensors:
@@ -71,12 +97,7 @@ class WithMtp(WeightSource):
         self._model, self.architecture = model, with_mtp(model.architecture)
         carried = model.carried()
         self._files = CarriedFiles(carried)
-        self._naming, problems = find_mtp(self.architecture, carried)
-        if problems:
-            raise UserError(
-                f"mtp.weight: the model has no whole module for multi-token prediction: {problems[0]}. "
-                "Leave the option out, or use the model's original files."
-            )
+        self._naming = require_mtp(self.architecture, carried)
 
     def tensor(self, name: str, index: Index, part: tuple[slice, ...] = ()) -> np.ndarray:
         if name.startswith(MTP):

@@ -54,13 +54,9 @@ def write_model(
     dtype = export_dtype(architecture, dtype)
 
     def as_stored(name: str) -> np.ndarray:
-        as_type = jnp.dtype(dtype) if dtype and not naming.is_exact(name) else None
-        tensor = np.asarray(naming.gather(name, read), as_type, order="C")
         # A stored bound may be infinite.
         is_fixed = architecture.weights[naming.sources[name][0][0]].fixed
-        if not (is_fixed or np.isfinite(tensor).all()):
-            cause = "not finite, or too large for float16" if dtype == "float16" else "not finite"
-            raise RunFailed(f"{name} holds values that are {cause}, so no model was written.")
+        tensor = rounded(name, naming.gather(name, read), None if naming.is_exact(name) else dtype, is_fixed)
         bytes_by_dtype[tensor.dtype.name] += tensor.nbytes
         return tensor
 
@@ -89,6 +85,15 @@ def write_model(
     if SINGLE_FILE not in index["weight_map"].values():
         rest[INDEX_FILE] = json_bytes(index)
     write_files(folder, rest | {"config.json": json_bytes(settings)})
+
+
+def rounded(name: str, tensor: np.ndarray, dtype: str | None, may_be_infinite: bool = False) -> np.ndarray:
+    """Return a tensor as it is written. With no `dtype` it keeps its own."""
+    tensor = np.asarray(tensor, jnp.dtype(dtype) if dtype else None, order="C")
+    if not (may_be_infinite or np.isfinite(tensor).all()):
+        cause = "not finite, or too large for float16" if dtype == "float16" else "not finite"
+        raise RunFailed(f"{name} holds values that are {cause}, so no model was written.")
+    return tensor
 
 
 def export_dtype(architecture: Architecture, asked: str | None) -> str | None:

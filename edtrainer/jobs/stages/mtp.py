@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from edtrainer.config.training import TrainOptions
 from edtrainer.hf.source import ModelSource
-from edtrainer.hf.weights.carried_mtp import WithMtp, find_mtp
+from edtrainer.hf.weights.carried_mtp import find_mtp, require_mtp
 from edtrainer.io.errors import UserError
 from edtrainer.io.hub import is_hub_id
 from edtrainer.jobs.stages.history import NO_HISTORY, RunHistory
@@ -57,12 +57,12 @@ def _trains_mtp(options: TrainOptions, source: ModelSource, site: Site, history:
     if site.is_plan:
         return bool(weight) or _is_likely_there(source)
     if weight:
-        return bool(WithMtp(source.weights()))  # It says what is missing.
-    return _is_there(source)
+        require_mtp(with_mtp(source.architecture), source.carried())
+    return bool(weight) or _is_there(source)
 
 
 def _is_there(source: ModelSource) -> bool:
-    carried = source.weights().carried()
+    carried = source.carried()
     return bool(carried) and not find_mtp(with_mtp(source.architecture), carried)[1]
 
 
