@@ -105,6 +105,12 @@ def _swift_pair_of_chats(row: Fields) -> Fields:
     return {"chosen": chosen, "rejected": rejected, "tools": row.get("tools")}
 
 
+def _swift_pair_of_images(row: Fields) -> Fields:
+    """The same answer is right for `images`, and wrong for `rejected_images`."""
+    turns = as_list(row["messages"], "messages")
+    return {"chosen": turns, "rejected": turns, "rejected_images": row["rejected_images"]}
+
+
 def _pair_of_texts(chosen: str, row: Fields) -> Fields:
     return {"chosen": row[chosen], "rejected": row["rejected_response"]}
 
@@ -192,6 +198,7 @@ DIALECTS = [
         Dialect("ms-swift", (name, "rejected_response"), (), functools.partial(_swift_pair, name))
         for name in ("messages", "conversations")
     ),
+    Dialect("ms-swift", ("messages", "rejected_images"), (), _swift_pair_of_images),
     Dialect("ms-swift documents", ("messages",), ("system", "tools"), _swift_document),
     Dialect("xLAM", ("query", "answers", "tools"), (), _xlam),
     Dialect("xLAM", ("query", "tools"), (), _xlam_prompt),

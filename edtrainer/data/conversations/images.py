@@ -24,6 +24,10 @@ _FIELD = re.compile(
     r"((?:decoded_|input_|question_)?(?:image|img|picture|screenshot)s?"
     r"|(?:image|img)_?(?:path|url|file|filename|data|base64|bytes)s?)(?:_?\d+)?"
 )
+# A column of such a name is not read, but may hold images.
+_LIKELY_FIELD = re.compile(
+    r"(photo(graph)?|scan|pic|figure|jpe?g|png|webp)s?(_?(path|url|file|filename|data|base64|bytes)s?)?(_?\d+)?"
+)
 _PART_TYPES = ("image", "image_url", "input_image")
 # Each vendor wraps an image in objects with some of these keys.
 _WRAPPERS = (
@@ -44,6 +48,10 @@ def image_fields(names: tuple[str, ...]) -> tuple[str, ...]:
             series.setdefault(found[1], []).append(name)
     chosen = next((series[name] for name in MAPPED if name in series), next(iter(series.values()), []))
     return tuple(sorted(chosen, key=lambda name: (len(name), fold(name))))
+
+
+def suggests_images(name: str) -> bool:
+    return bool(_LIKELY_FIELD.fullmatch(fold(name)))
 
 
 def listed_images(fields: Iterable[tuple[str, Any]]) -> list[GivenImage]:

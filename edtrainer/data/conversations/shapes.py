@@ -294,9 +294,12 @@ def no_shape(names: list[str], not_null: tuple[str, ...], columns: Mapping[str, 
         return f"its fields ({listed}) hold no {lacks}.\n{advice}"
     pairs = ",".join(f"{ours}={theirs}" for ours, theirs in mapping.items() if ours in FIELDS)
     mapped = f" with --columns {pairs}" if pairs else ""
+    other = "text=C"
+    if images.image_fields(tuple(names)):
+        other = "completion=B for an answer to the image alone"
     return (
         f"its fields ({listed}) fit no shape{mapped}. {_KNOWN}.\n"
-        "If your fields have other names, map them, as in --columns question=A,answer=B or --columns text=C"
+        f"If your fields have other names, map them, as in --columns question=A,answer=B or --columns {other}"
     )
 
 

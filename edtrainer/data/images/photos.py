@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import re
+import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,11 @@ if TYPE_CHECKING:  # Jobs without images do not import Pillow.
 MAX_PIXELS = 2**26
 # Pillow reads others too, some of them by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftypavi", re.DOTALL)
+# With HEIC's, so that it is refused by name.
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0{4}|....ftyp(avi|hei|hev|mif1)",
+    re.DOTALL,
+)
 _OTHER_FILES = {
     rb"....ftyp(hei|hev|mif1)": "it is HEIC, which is not read. Convert it to JPEG",
     rb"%PDF-": "it is a PDF. Save each page as an image",
@@ -24,7 +29,9 @@ _OTHER_FILES = {
     rb"\Z": "it is empty",
 }
 _ORIENTATION = 0x0112
-_QUARTER_TURNS = (5, 6, 7, 8)
+# By EXIF's orientation, the transposition that sets an image upright.
+_FLIPS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
+_QUARTER_TURNS = {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 _THUMBNAIL = 192, 192
 
 
@@ -49,7 +56,7 @@ def checked_size(content: bytes) -> tuple[int, int]:
         width, height = image.size
         image.draft(None, (1, 1))  # At an eighth of the size, which reads the same bytes.
         image.load()
-        return (height, width) if image.getexif().get(_ORIENTATION) in _QUARTER_TURNS else (width, height)
+        return (height, width) if _orientation(image) in _QUARTER_TURNS else (width, height)
 
 
 def as_png(image: "Image") -> bytes:
@@ -111,10 +118,22 @@ def _check_size(image: "Image") -> None:
         )
 
 
-def _as_shown(image: "Image") -> "Image":
-    from PIL import Image, ImageOps
+def _orientation(image: "Image") -> int:
+    """As in a viewer, EXIF data that cannot be read turns nothing."""
+    image.load()  # A TIFF is turned as it loads, and loses the tag.
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):
+        return int(image.getexif().get(_ORIENTATION, 1))
+    return 1
 
-    image = ImageOps.exif_transpose(image)
+
+def _as_shown(image: "Image") -> "Image":
+    from PIL import Image
+
+    # Not `exif_transpose`, which writes all the tags again, and fails on any that a camera got wrong.
+    if turn := (_FLIPS | _QUARTER_TURNS).get(_orientation(image)):
+        image = image.transpose(Image.Transpose[turn])
+        # So that nothing turns it again.
+        image.info = {name: value for name, value in image.info.items() if name == "transparency"}
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(_in_eight_bits(np.asarray(image)))
     if image.has_transparency_data:  # Dropping alpha would leave black text on black.

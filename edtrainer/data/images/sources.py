@@ -8,15 +8,15 @@ import re
 import unicodedata
 from typing import Any
 
-from edtrainer.data.images.photos import BadImage
+from edtrainer.data.images.photos import BadImage, starts_as_image
 from edtrainer.io import checksums, files
 from edtrainer.io.errors import UserError
 from edtrainer.io.paths import expand, filesystem, is_url
 from edtrainer.io.redaction import redact
 
 MAX_BYTES = 2**29
-# A data URL, or else the base64 of the first bytes of a JPEG, PNG, GIF or WebP file.
-_BASE64 = re.compile(r"data:[^,]{0,200};base64,|(?=/9j/|iVBORw0KGg|R0lGOD|UklGR)(?=[\w+/\s]{32})")
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+_BASE64_START = re.compile(r"[A-Za-z0-9+/]{32}")
 _SUFFIX = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic)\s*\Z", re.IGNORECASE)
 _BUCKETS = ("gs://", "gcs://", "s3://")
 # What a bucket says of a file that changes with its content.
@@ -33,7 +33,12 @@ class GivenImage:
 
 
 def is_inline(given: str | bytes) -> bool:
-    return isinstance(given, bytes) or bool(_BASE64.match(given))
+    return isinstance(given, bytes) or bool(_DATA_URL.match(given)) or _is_encoded_image(given)
+
+
+def _is_encoded_image(text: str) -> bool:
+    start = _BASE64_START.match(text)
+    return bool(start and starts_as_image(base64.b64decode(start[0])))
 
 
 def inline_bytes(given: str | bytes) -> bytes:
@@ -71,10 +76,17 @@ def locate(name: str, folder: str) -> str:
     return next(filter(os.path.isfile, paths), paths[0])
 
 
-def names_image_file(value: object, folder: str) -> bool:
-    """Whether a value is the name of an image's file that is on this disk."""
-    is_name = isinstance(value, str) and _SUFFIX.search(value[-16:])
-    return bool(is_name) and os.path.isfile(locate(str(value).strip(), folder))
+def has_image_suffix(value: object) -> bool:
+    return isinstance(value, str) and bool(_SUFFIX.search(value[-16:]))
+
+
+def is_image(value: object, folder: str) -> bool:
+    """Whether a value is a file's bytes, an image in base64, or the name of an image on this disk."""
+    if not isinstance(value, str):
+        return isinstance(value, bytes)
+    if value.startswith("data:image") or _is_encoded_image(value):
+        return is_inline(value)
+    return has_image_suffix(value) and os.path.isfile(locate(value.strip(), folder))
 
 
 def read(location: str) -> bytes:

@@ -152,9 +152,11 @@ class Encoder:
                 check_unread_label(
                     record.place, {name: row[name] for name in left if name in row}, example.answer
                 )
-            if left and self.tokenizer.images and isinstance(example, Chat | Pair):
+            if self.tokenizer.images and isinstance(example, Chat | Pair):
                 unread = {name: row[name] for name in left if name in row}
                 with_images.check_no_image_is_unused(unread, record.folder)
+                asked = example.chosen if isinstance(example, Pair) else example
+                with_images.check_no_tag_is_unread(asked.messages, unread, record.folder)
             drafts = self._example(example, record)
             real = example.real if isinstance(example, Ids) else None
             if isinstance(chat := example.chosen if isinstance(example, Pair) else example, Chat):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from edtrainer.config.data import DataOptions
 from edtrainer.data.conversations.controls import UNSEEN, refusal
+from edtrainer.data.conversations.images import MARK, suggests_images
 from edtrainer.data.images import sources
 from edtrainer.data.images.bounds import bounded_settings
 from edtrainer.data.images.encoder import ImageEncoder
@@ -18,7 +20,7 @@ from edtrainer.data.images.patches import ImageProcessor, takes_images
 from edtrainer.data.images.pictures import Picture
 from edtrainer.data.images.sources import GivenImage
 from edtrainer.data.prefixes import ID_BITS
-from edtrainer.data.records import BadRow, UnfitTemplate
+from edtrainer.data.records import BadRow, Message, UnfitTemplate
 from edtrainer.data.text.branches import Rendered
 from edtrainer.data.text.tokenizer import Tokenizer, read_model_config
 from edtrainer.data.values import fold, one_or_many
@@ -29,6 +31,8 @@ from edtrainer.io.errors import UserError
 PROCESSOR_FILES = {"processor_config.json": "image_processor", "preprocessor_config.json": None}
 # An image whose tiles have so many times its own pixels costs far more than it need.
 _ENLARGED = 4
+_IMAGE_TAG = re.compile(r"<img>([^<]+)</img>")
+_GROUNDING_TAG = re.compile(r"<bbox>|<ref-object>")
 
 
 def seeing(tokenizer: Tokenizer, options: DataOptions, model: Path, adapter: Path | None = None) -> Tokenizer:
@@ -95,10 +99,23 @@ def check_no_image_is_unused(fields: Mapping[str, Any], folder: str) -> None:
     """Refuse a column of images that nothing reads, since a model that could see would answer blind."""
     for name, value in fields.items():
         first = next(iter(one_or_many(value)), None)
-        is_inside = isinstance(first.get("bytes") if isinstance(first, dict) else first, bytes)
-        if is_inside or sources.names_image_file(first, folder):
+        first = first.get("bytes") if isinstance(first, dict) else first
+        if sources.is_image(first, folder) or (sources.has_image_suffix(first) and suggests_images(name)):
             advice = f"To show it to the model, add images={fold(name)} to --columns"
             raise refusal(fold(name), "seems to hold an image, which would not be used", advice)
+
+
+def check_no_tag_is_unread(turns: Sequence[Message], unread: Collection[str], folder: str) -> None:
+    """Refuse the tags that ms-swift fills in, since here they would train as text."""
+    for turn in turns:
+        text = turn["content"]
+        if (tag := _IMAGE_TAG.search(text)) and sources.is_image(tag[1], folder):
+            raise BadRow(
+                f"its text names an image as {tag[0]:.80}, which is not read.\n"
+                f"Write {MARK} in its place, and list the file in a field `images`"
+            )
+        if "objects" in unread and (tag := _GROUNDING_TAG.search(text)):
+            raise refusal("objects", f"is not written in place of {tag[0]}", "Write its values into the text")
 
 
 def check_no_placeholder(text: str, images: ImageEncoder | None) -> None:

@@ -6,9 +6,10 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from edtrainer.data.images import photos
+from tests.models.towers.tiny import noise
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
@@ -33,6 +34,26 @@ def test_exif_turns_it_upright(kind):
     shown = photos.decode(content)
     assert shown.size == photos.checked_size(content) == (32, 64)
     np.testing.assert_allclose([shown.getpixel((16, 4)), shown.getpixel((16, 60))], [RED, BLUE], atol=4)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+def test_every_orientation_is_pillows_and_is_applied_once(kind):
+    exif = Image.Exif()
+    for orientation in range(10):
+        exif[0x0112] = orientation
+        content = saved(noise(8, 16), kind, exif=exif)
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        assert photos.checked_size(content) == expected.size
+        for each in content, photos.as_png(Image.open(io.BytesIO(content))):
+            np.testing.assert_array_equal(photos.decode(each), expected)
+
+
+def test_faulty_exif_does_not_spoil_a_photograph():
+    # The resolution is written as text, beside a quarter turn.
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
+    for kind, exif, size in ("JPEG", b"II*\0\x08\0\0\0" + tags, (32, 64)), ("WEBP", b"nonsense", (64, 32)):
+        content = saved(flag(), kind, exif=b"Exif\0\0" + exif)
+        assert photos.decode(content).size == photos.checked_size(content) == size
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,22 @@ def test_tables_give_it_too(prepare, photo, tmp_path):
     check_is_the_one_example(prepare(tmp_path / "rows.parquet"))
 
 
+@pytest.mark.parametrize("suffix", ["bmp", "tiff"])
+def test_any_format_may_be_inside_a_row(prepare, suffix, tmp_path):
+    noise(8, 12).save(file := tmp_path / f"a.{suffix}")
+    check_is_the_one_example(prepare([chat(ASKED, image=base64.b64encode(file.read_bytes()).decode())]))
+    pq.write_table(pa.Table.from_pylist([chat(ASKED, image=file.read_bytes())]), tmp_path / "rows.parquet")
+    check_is_the_one_example(prepare(tmp_path / "rows.parquet"))
+
+
+def test_a_pair_may_differ_only_in_its_images(prepare, tmp_path):
+    noise(8, 16).save(tmp_path / "b.png")
+    result = prepare([chat(f"<image>{ASKED}", images=["a.png"], rejected_images=["b.png"])])
+    [pair] = result.iter_examples()
+    assert result.decode(pair["chosen"]["input_ids"]) == TEXT
+    assert [pair[side]["images"][0]["width"] for side in ("chosen", "rejected")] == [12, 16]
+
+
 def test_pil_images_train_from_python(model):
     datasets = pytest.importorskip("datasets")
     rows = [{"prompt": ASKED, "completion": ANSWER, "image": noise(8, 12)}]
@@ -107,6 +123,10 @@ def test_pil_images_train_from_python(model):
         (chat("<image>", images=["a.png", "a.png"]), "number 1, and its images 2"),
         (chat("<|image_pad|>"), "the model's own token for an image"),
         (chat(ASKED, image="http://127.0.0.1:1/a.png"), "--images.fetch"),
+        (chat(ASKED, receipt="data:image/png;base64,AAAA"), "`receipt` seems to hold an image"),
+        (chat(ASKED, photo="gone.png"), "`photo` seems to hold an image"),
+        (chat("<img>a.png</img>"), "<img>a.png</img>, which is not read"),
+        (chat("In <bbox>?", image="a.png", objects={"bbox": [[1, 2, 3, 4]]}), "in place of <bbox>"),
         (chat(ASKED, video="a.mp4"), "a sound or a video"),
     ],
 )
