@@ -98,7 +98,7 @@ class TuningOptions(Options):
     train_tower: bool | None = option(
         None,
         "With images, train the vision tower too: in full, or with `lora.rank` by adapters. Default: it is "
-        "frozen, unless the adapter that goes on has trained it.",
+        "frozen, unless `init` is random or the adapter that goes on has trained it.",
     )
     long_rope: bool = option(
         False,

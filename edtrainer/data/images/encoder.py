@@ -23,6 +23,11 @@ from edtrainer.io.paths import is_url
 from edtrainer.io.redaction import redact
 
 _NOTES = "image-notes"
+# All of config.json that an image's tokens, pixels and features depend on.
+_IMAGE_SETTINGS = (
+    *("model_type", "vision_config", "scale_factor", "mm_tokens_per_image"),
+    *("image_token_id", "image_token_index"),
+)
 
 
 class HasImages(UserError):
@@ -52,7 +57,8 @@ class ImageEncoder:
 
     @property
     def fingerprint(self) -> str:
-        return checksums.digest(dict(self.config), dict(self.settings))
+        """It is the same for a model and its export, whose config.json differ elsewhere."""
+        return checksums.digest([self.config.get(name) for name in _IMAGE_SETTINGS], dict(self.settings))
 
     def load(self, given: GivenImage, folder: str | None, listed: list[ImageFile] | None = None) -> Picture:
         """Read and check an image. With no `folder`, it must be inside its row. Raises `BadRow`.

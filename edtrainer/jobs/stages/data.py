@@ -51,7 +51,9 @@ def read_data(
         settings, data = _paced(reader, settings, model, data)
     system = (settings.options.system or data.train.system) if data.is_chat else None
     tokenizer = with_defaults(model.tokenizer, system, data.train.thinks)
-    model = for_images(settings.options, model) if data.has_images else model
+    # A fork has its parent's arrays, whatever its own data.
+    if data.has_images or (history.past and history.past.tuning.get("images")):
+        model = for_images(settings.options, model)
     return settings, model._replace(tokenizer=tokenizer), data
 
 

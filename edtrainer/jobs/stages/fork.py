@@ -138,6 +138,7 @@ class Parent:
         }
         for what, differs in {
             "config.json of the model is another": fork.model_settings != self.record.model_settings,
+            "data had no images": fork.tuning.get("images") and not self.record.tuning.get("images"),
             "trained weights (--lora.*, --quantize, --trainable, --freeze, --mtp.*) are others": fork.tuning
             != self.record.tuning,
             "added tokens (--add-tokens) are others": now["add_tokens"] != before["add_tokens"],

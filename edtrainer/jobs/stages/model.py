@@ -87,10 +87,21 @@ def what_trains(
         return settings, choose_tuning(
             settings.options, source, lambda: past.tuning.get("frozen_dtype", "float32")
         )
-    if source.base and settings.options.init == "random":
-        raise UserError(
-            f"init is random, but {source.name} is an adapter. Give its model, or leave out --init."
-        )
+    if settings.options.init == "random":
+        settings = _for_random_start(settings, source)
+        return settings, choose_tuning(settings.options, source, lambda: "float32")
     settings = settings.fill(lora_defaults(settings.options, source))
     options = settings.options
     return settings, choose_tuning(options, source, lambda: frozen_dtype(options, source, not site.is_plan))
+
+
+def _for_random_start(settings: JobSettings, source: ModelSource) -> JobSettings:
+    if source.base:
+        raise UserError(
+            f"init is random, but {source.name} is an adapter. Give its model, or leave out --init."
+        )
+    if not source.architecture.config.vision:
+        return settings
+    if settings.options.train_tower is False:
+        raise UserError("init is random, and a frozen tower would stay so. Leave out --no-train-tower.")
+    return settings.fill({"train_tower": True})

@@ -12,6 +12,7 @@ from edtrainer.jobs.train.image_features import with_image_features
 from edtrainer.jobs.train.reference_pass import reference_table
 from edtrainer.jobs.train.setup import Setup
 from edtrainer.jobs.train.starting_point import Load, SavedStart
+from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import Params, random_params
 from edtrainer.objectives.frozen import Frozen
 from edtrainer.objectives.interface import Objective
@@ -32,11 +33,17 @@ def find_weights(setup: Setup, run: Run[RunFolder]) -> Load:
         run.say("The run stopped before its first checkpoint, so it starts again from step 1.")
     decoder, seed = setup.placement.decoder, setup.options.seed
     if setup.options.init == "random":
-        return lambda: (random_params(decoder.config, decoder.mesh, seed), {})
+        return partial(_random_start, decoder, seed)
     weights = setup.model.source.weights()
     if decoder.config.mtp:
         weights = weights.with_mtp() if isinstance(weights, ContinuedAdapter) else WithMtp(weights)
     return partial(weights.start, decoder.tuning, decoder.mesh, seed)
+
+
+def _random_start(decoder: Decoder, seed: int) -> tuple[Params, Params]:
+    """Only a tower's constants may be frozen."""
+    params = random_params(decoder.config, decoder.mesh, seed)
+    return {name: params[name] for name in decoder.trained}, {name: params[name] for name in decoder.frozen}
 
 
 def copy_parent(setup: Setup, parent: Parent, run: Run[RunFolder], abstract: TrainState) -> None:

@@ -6,8 +6,9 @@ from safetensors.numpy import load_file
 
 import edtrainer
 from tests.exhaustive import exhaustive
-from tests.helpers import text_rows, write_rows
+from tests.helpers import records, text_rows, write_rows
 from tests.jobs.images.shapes import LORA, write_colours
+from tests.models.towers.tiny import write_tiny
 
 pytestmark = pytest.mark.slow
 IN_TOWER = "model.visual.blocks.0.attn.qkv.weight"
@@ -44,3 +45,30 @@ def test_a_checkpoint_of_a_run_on_text_goes_on_with_images(model, options, tmp_p
     np.testing.assert_array_equal(after[IN_TOWER], original[IN_TOWER])
     projector = "model.visual.merger.linear_fc2.weight"
     assert not np.array_equal(after[projector], original[projector])
+
+
+@exhaustive
+def test_a_fork_may_leave_images_out_but_not_bring_them_in(model, options, tmp_path):
+    text = {
+        "data": write_rows(
+            tmp_path / "text.jsonl", [{"prompt": f"{n}?", "completion": "x"} for n in range(8)]
+        )
+    }
+    edtrainer.train(**options, **LORA, model=model, out=tmp_path / "images")
+    edtrainer.train(**text, fork=tmp_path / "images", steps=3, out=tmp_path / "fork")
+    assert records(tmp_path / "fork")[-1]["step"] == 3
+    edtrainer.train(**options | text, **LORA, model=model, out=tmp_path / "text")
+    with pytest.raises(edtrainer.UserError, match="the parent's data had no images"):
+        edtrainer.train(data=options["data"], fork=tmp_path / "text", steps=3, out=tmp_path / "refused")
+
+
+@exhaustive
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "gemma4"])
+def test_from_random_weights_the_tower_trains_too(model_type, options, tmp_path):
+    (write_tiny(tmp_path / "model", model_type) / "model.safetensors").unlink()
+    options |= {"model": tmp_path / "model", "init": "random", "out": (run := tmp_path / "run")}
+    schedule = {"schedule": "constant", "warmup_steps": 0}
+    before = tensors(edtrainer.train(**options | {"steps": 1}, optimizer=schedule).model)
+    after = tensors(edtrainer.train(out=run, steps=2).model)
+    matrices = [name for name in after if "vis" in name and after[name].ndim == 2]
+    assert matrices and not any(np.array_equal(before[name], after[name]) for name in matrices)

@@ -22,7 +22,9 @@ def options(model, tmp_path):
     return {"model": model, "cache_dir": tmp_path / "cache", **LORA}
 
 
-def test_a_model_learns_to_look_and_the_tower_runs_once_on_each_image(options, tmp_path, through_tower):
+def test_a_model_learns_to_look_and_the_tower_runs_once_on_each_image(
+    options, tmp_path, through_tower, capsys
+):
     data, held_out = write_colours(tmp_path, 24), write_colours(tmp_path, 6, seed=1)
     run = tmp_path / "run"
     options |= {"data": data, "eval_data": held_out, "scores": "exact_match"}
@@ -35,6 +37,7 @@ def test_a_model_learns_to_look_and_the_tower_runs_once_on_each_image(options, t
 
     evaluated = edtrainer.evaluate(model=run)
     assert evaluated.loss == pytest.approx(records(run, "eval")[-1]["loss"], abs=1e-4)
+    assert "not the rows" not in capsys.readouterr().err
     answers = edtrainer.generate(model=run, prompt_file=held_out, max_new_tokens=3).completions
     assert "".join(each.content for each in answers) == "rgbrgb"
 
@@ -100,6 +103,7 @@ def test_what_cannot_take_images_says_so(model, tmp_path):
     for options, message in [
         (blind, r"line 1: .*`image`(?s:.*)Use a model that takes images"),
         ({"model": model, "streaming": True}, "line 1: this row has an image, and a stream takes only text"),
+        ({"model": model, "init": "random", "train_tower": False}, "a frozen tower would stay so"),
         ({"model": model, "teacher": model}, "a teacher is not shown"),
         ({"model": model, "train_tower": True, "images": {"cache": True}}, "the tower trains"),
     ]:
