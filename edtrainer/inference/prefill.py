@@ -90,7 +90,9 @@ class Prefiller:
         prefilled = self._prefill(shape, prompts[: shape.rows])
         for (prompt, requests), length, cached in zip(groups, known, prefilled, strict=False):
             self._recent.append(prompt)
+            earlier_turns = prompt[: self.paused.longest_start(prompt)]
             for request in requests:
+                self.paused.let_go(earlier_turns)
                 del self._waiting[request]
                 request.cached_tokens = length
                 self._ready[request] = cached
@@ -170,5 +172,5 @@ class Prefiller:
         shared = self._starts.longest_start(prompt)
         earlier_turns = self.paused.longest_start(prompt)
         if earlier_turns > shared:
-            return self.paused.use(prompt[:earlier_turns], again=False)
-        return self._starts.use(prompt[:shared], again=True) if shared else None
+            return self.paused.use(prompt[:earlier_turns])
+        return self._starts.use(prompt[:shared]) if shared else None

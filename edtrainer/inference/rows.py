@@ -77,11 +77,14 @@ class SavedSequences:
         self._allocate = partial(CacheRows, decoder, count, slots)
         self._rows: CacheRows | None = None
         self._saved = collections.OrderedDict[Tokens, Cached]()
+        # How many requests may still go on from each. Those of a group often write the same tokens.
+        self._holders = collections.Counter[Tokens]()
 
     def save(self, tokens: Tokens, source: Cached) -> None:
-        self.drop(tokens)
+        self._holders[tokens] += 1
+        self._saved.pop(tokens, None)
         if len(self._saved) == self.count:
-            self._saved.popitem(last=False)
+            del self._holders[self._saved.popitem(last=False)[0]]
         row = min(set(range(self.count)) - {each.row for each in self._saved.values()})
         self._rows = self._rows or self._allocate()
         self._rows.take({row: source})
@@ -91,15 +94,26 @@ class SavedSequences:
         """Return the length of the longest sequence here that `prompt` starts with, or 0."""
         return max((len(tokens) for tokens in self._saved if prompt[: len(tokens)] == tokens), default=0)
 
-    def use(self, tokens: Tokens, again: bool) -> Cached:
-        """Return where a sequence is. Unless it is likely to be used `again`, it is the next to go."""
-        self._saved.move_to_end(tokens, last=again)
+    def use(self, tokens: Tokens) -> Cached:
+        self._saved.move_to_end(tokens)
         return self._saved[tokens]
 
+    def let_go(self, tokens: Tokens) -> None:
+        """Once all who saved a sequence have let go of it, it is the next to go."""
+        if tokens in self._saved:
+            self._holders[tokens] = max(self._holders[tokens] - 1, 0)
+            if not self._holders[tokens]:
+                self._saved.move_to_end(tokens, last=False)
+
     def drop(self, tokens: Tokens) -> None:
-        self._saved.pop(tokens, None)
+        """Let go of a sequence, and forget it unless another holds it."""
+        self.let_go(tokens)
+        if not self._holders[tokens]:
+            del self._holders[tokens]
+            self._saved.pop(tokens, None)
 
     def clear(self) -> None:
+        self._holders.clear()
         self._saved.clear()
         self._rows = None
 

@@ -156,6 +156,19 @@ def test_a_paused_request_goes_on_as_if_it_had_not_paused_with_or_without_its_ca
     assert (paused.cached_tokens == len(paused.prompt)) == bool(kept)
 
 
+def test_a_cache_that_two_requests_share_is_kept_until_both_have_gone_on():
+    sampler = Sampler(*model("gemma2"), VOCAB, SIZES)
+    early, late = requests_for([PROMPTS[0]] * 2, [3] * 2, [Sampling()] * 2)
+    run(sampler, [early, late])
+    for going_on in [early, late], [early]:
+        for request in going_on:
+            sampler.extend(request, [7], 3)
+        run(sampler)
+    sampler.extend(late, [8], 3)
+    run(sampler)
+    assert late.cached_tokens == len(late.prompt) - 1
+
+
 def test_requests_join_and_leave_at_any_step_and_leave_nothing_behind():
     sampler = Sampler(*model("gemma2"), VOCAB, SIZES._replace(batch_size=8, kept=0))
     random = np.random.default_rng(1)
