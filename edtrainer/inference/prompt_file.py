@@ -2,13 +2,13 @@
 
 import itertools
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from edtrainer.config.commands.generate import GenerateOptions
 from edtrainer.config.data import DataOptions
 from edtrainer.data.conversations.columns import PROMPT, SYSTEM, Columns, named_columns
-from edtrainer.data.formats.cells import IrregularRow
+from edtrainer.data.formats.cells import IrregularRow, RaggedRow
 from edtrainer.data.formats.reader import CorpusReader
 from edtrainer.data.formats.tables import EVERY_COLUMN
 from edtrainer.data.records import (
@@ -33,7 +33,7 @@ _FOR_PROMPTS = (*PROMPT_FIELDS, PROMPT, SYSTEM, "system", "input", "context", "h
 
 class PromptRow(NamedTuple):
     place: str
-    # As the file has them. A row that cannot be read has none.
+    # As the file has them, even if the row is bad.
     cells: dict[str, Any]
     prompt: Prompt | BadRow
 
@@ -73,11 +73,11 @@ class PromptFile:
         is_empty = True
         for record, mappings, is_optional in self._records():
             is_empty = False
-            cells: dict[str, Any] = {}
+            cells = _unread_cells(record.body)
             try:
                 fields = _fields(record.body)
                 cells = fields.every_cell if isinstance(fields, IrregularRow) else fields
-                columns = self._mapping_for(fields, mappings, is_optional)
+                columns = _mapping_for(fields, mappings, is_optional, self._warn)
                 _check_is_one_column(fields, _prompt_columns(columns))
                 prompt = encoder.encode_row(record._replace(body=fields), columns, self._ignored)
             except BadRow as problem:
@@ -103,31 +103,11 @@ class PromptFile:
             reader = CorpusReader(corpus)
             prompt_columns = sorted(set().union(*map(_prompt_columns, mappings)))
             for item in corpus.inputs:
-                records = _as_lines(_read(reader, item, prompt_columns), item)
-                for record in records:
+                for record in read_rows(reader, item, prompt_columns):
                     if isinstance(record.body, Skipped):
                         self._note(record, item)
                     else:
                         yield record, mappings, not is_own
-
-    def _mapping_for(self, cells: dict[str, Any], mappings: Sequence[Columns], is_optional: bool) -> Columns:
-        """Choose the mapping that finds the most of a row's prompt, and leave out its absent answers."""
-        if not mappings:
-            return {}
-        names = set(map(fold, cells))
-        best = max(
-            mappings, key=lambda each: (_prompt_columns(each) <= names, len(_prompt_columns(each) & names))
-        )
-        wanted = _prompt_columns(best)
-        if is_optional and wanted and not wanted & names:
-            self._warn(
-                f"rows without the run's columns ({', '.join(sorted(wanted)):.200}) are read as they are, "
-                "and not as the run read its own."
-            )
-            return {SYSTEM: best[SYSTEM]} if SYSTEM in best else {}
-        return {
-            ours: theirs for ours, theirs in best.items() if ours in _FOR_PROMPTS or fold(theirs) in names
-        }
 
     def _note(self, record: SourceRow, item: Any) -> None:
         assert isinstance(record.body, Skipped)
@@ -141,6 +121,40 @@ class PromptFile:
         self._warnings[text] = None
 
 
+def with_runs_mapping(corpus: Corpus, mappings: Sequence[Columns]) -> Corpus:
+    """Give a source the mapping that suits its first row, unless it names columns itself."""
+    if not mappings or named_columns(corpus.columns):
+        return corpus
+    rows = (record.body for item in corpus.inputs for record in read_rows(CorpusReader(corpus), item))
+    try:
+        first = _fields(next((body for body in rows if not isinstance(body, Skipped)), {}))
+    except BadRow:  # Reading the rows says so.
+        return corpus
+    notes = list(corpus.notes)
+    columns = _mapping_for(first, mappings, True, notes.append)
+    return corpus._replace(columns={**columns, **corpus.columns}, notes=notes)
+
+
+def _mapping_for(
+    cells: dict[str, Any], mappings: Sequence[Columns], is_optional: bool, note: Callable[[str], None]
+) -> Columns:
+    """Choose the mapping that finds the most of a row's prompt, and leave out its absent answers."""
+    if not mappings:
+        return {}
+    names = set(map(fold, cells))
+    best = max(
+        mappings, key=lambda each: (_prompt_columns(each) <= names, len(_prompt_columns(each) & names))
+    )
+    wanted = _prompt_columns(best)
+    if is_optional and wanted and not wanted & names:
+        note(
+            f"rows without the run's columns ({', '.join(sorted(wanted)):.200}) are read as they are, "
+            "and not as the run read its own."
+        )
+        return {SYSTEM: best[SYSTEM]} if SYSTEM in best else {}
+    return {ours: theirs for ours, theirs in best.items() if ours in _FOR_PROMPTS or fold(theirs) in names}
+
+
 def _without_system(columns: Columns) -> Columns:
     return {ours: theirs for ours, theirs in columns.items() if ours != SYSTEM}
 
@@ -151,6 +165,11 @@ def _prompt_columns(columns: Columns) -> set[str]:
         if found := named_columns({ours: theirs for ours, theirs in columns.items() if ours in keys}):
             return found
     return set()
+
+
+def read_rows(reader: CorpusReader, item: Any, prompt_columns: Collection[str] = ()) -> Iterator[SourceRow]:
+    """Read one input of a prompt file, which may be plain text with a prompt on each line."""
+    return _as_lines(_read(reader, item, prompt_columns), item)
 
 
 def _read(reader: CorpusReader, item: Any, prompt_columns: Collection[str]) -> Iterator[SourceRow]:
@@ -192,6 +211,13 @@ def _as_lines(records: Iterable[SourceRow], item: Any) -> Iterator[SourceRow]:
 def _check_is_one_column(fields: dict[str, Any], names: set[str]) -> None:
     if isinstance(fields, IrregularRow) and (twice := names.intersection(map(fold, fields.repeated))):
         raise BadRow(f"it has several columns named `{min(twice)}`; rename all but the prompt's")
+
+
+def _unread_cells(body: Any) -> dict[str, Any]:
+    """Return what a copy of the table keeps of a row that cannot be read."""
+    if isinstance(body, RaggedRow):
+        return body.every_cell
+    return {"unread line": body} if isinstance(body, str) else {}
 
 
 def _fields(body: Any) -> dict[str, Any]:

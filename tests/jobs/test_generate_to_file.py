@@ -7,6 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import edtrainer
@@ -81,10 +83,27 @@ def test_a_bad_row_costs_its_own_line(model, tmp_path, answers):
     assert "line 2: it has no field `ticket`" in other["error"] and other["other"] == 1
     assert (good["answer"], good["error"]) == (answers[0], None)
     assert "line 4: this is not valid JSON" in broken["error"] and broken["finish"] == "error"
+    assert broken["unread line"] == '{"ticket":'
     assert "line 5: its prompt is blank" in blank["error"]
     with pytest.raises(edtrainer.UserError, match=r"(?s)No row can be answered.*--columns"):
         predict(model, path, "none.csv", columns=None)
     assert not (tmp_path / "none.csv").exists()
+
+
+def test_a_ragged_row_has_no_answer_and_keeps_its_cells(model, table):
+    table.write_text("id,ticket\n1,fine\n2,one, two,,three\n3\n")
+    assert predict(model, table, "answers.csv").failed_rows == 2
+    with open(table.parent / "answers.csv", encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["id", "ticket", "column 3", "column 5", "answer", *ADDED]
+    assert [row[:5] for row in rows[1:]] == [["2", "one", " two", "three", ""], ["3", "", "", "", ""]]
+    assert "line 3: it has 5 cells, but the header has 2" in rows[1][6]
+
+
+def test_parquet_columns_of_one_name_are_refused(model, tmp_path):
+    pq.write_table(pa.table([["a"], [1], [2]], ["ticket", "note", "note"]), tmp_path / "new.parquet")
+    with pytest.raises(edtrainer.UserError, match="several columns named `note`"):
+        predict(model, tmp_path / "new.parquet")
 
 
 def test_a_killed_command_resumes_to_the_same_bytes_and_only_with_the_same_inputs(model, table, monkeypatch):

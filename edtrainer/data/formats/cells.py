@@ -1,5 +1,6 @@
 """Turn the rows of a CSV file or a sheet into records: find the header, and leave out what is no data."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -15,6 +16,8 @@ from edtrainer.io.errors import UserError
 
 TITLE_ROWS = 30  # How far down a header is looked for.
 _TOTAL = re.compile(r"(grand )?totals?|sum|summe|gesamt|totale?|totaal|suma|итого|合计|合計", re.IGNORECASE)
+# Above a table of one column, these are as wide as its header: a fence, Excel's `sep=,` and `# Source: x`.
+_PREAMBLE = re.compile(rf"{CODE_FENCE.pattern}|sep=.?|#[^:]*: .*")
 Rows = Iterator[tuple[str, list[str]]]  # The place and the cells of each.
 
 
@@ -32,12 +35,21 @@ class IrregularRow(dict[str, str]):
     repeated: set[str]
 
 
+class RaggedRow(BadRow):
+    """A row with more or fewer cells than its header."""
+
+    # As that of an `IrregularRow`. Cells beyond the header have no name.
+    every_cell: dict[str, str]
+
+
 def find_header(rows: Iterable[list[str]], columns: Mapping[str, str]) -> Header | None:
     """Find the row that names the most fields of a shape."""
     best = Header(0, 0, [])
     widest = 0
     for number, cells in enumerate(itertools.islice(rows, TITLE_ROWS)):
         width = sum(bool(cell.strip()) for cell in cells)
+        if columns is EVERY_COLUMN and width == 1 and _PREAMBLE.fullmatch(cells[0]):
+            continue
         # Titles are narrower than the header. Below a row as wide, a cell that says "text" is just data.
         if widest < (2 if columns is EVERY_COLUMN else max(width, 2)):
             fields = width if columns is EVERY_COLUMN else _fields_named(cells, columns)
@@ -120,26 +132,32 @@ def _is_totals(cells: list[str]) -> bool:
 def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRow:
     width = max(number for number, name in enumerate(names, 1) if name)
     if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
-        return BadRow(
+        ragged = RaggedRow(
             f"it has {len(cells)} cells, but the header has {width}; "
             f"a cell that holds {delimiter!r} or a line break must be in quotes"
         )
+        ragged.every_cell = _every_cell(names + [""] * (len(cells) - len(names)), cells)
+        return ragged
     row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
     return row if len(row) == len(names) else _irregular(row, names, cells)
 
 
 def _irregular(fields: dict[str, str], names: list[str], cells: list[str]) -> IrregularRow:
     row = IrregularRow(fields)
-    row.every_cell = {}
-    row.repeated = set()
+    row.every_cell = _every_cell(names, cells)
+    row.repeated = {name for name, count in collections.Counter(names).items() if name and count > 1}
+    return row
+
+
+def _every_cell(names: list[str], cells: list[str]) -> dict[str, str]:
+    taken = set(names)
+    named: dict[str, str] = {}
     for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
         if not (name or cell.strip()):  # Spreadsheets pad their rows.
             continue
-        if name in row.every_cell:
-            row.repeated.add(name)
         own = stem = name or f"column {number}"
         copies = itertools.count(2)
-        while own in row.every_cell or (own != name and own in fields):
+        while own in named or (own != name and own in taken):
             own = f"{stem} ({next(copies)})"
-        row.every_cell[own] = cell
-    return row
+        named[own] = cell
+    return named

@@ -1,5 +1,6 @@
 """Read Parquet and Arrow files, and data sets in memory."""
 
+import collections
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -80,6 +81,8 @@ def _used(path: str, schema: Any, columns: Mapping[str, str]) -> list[str]:
     """Only these columns are read, so that no other can fail or slow the load."""
     names: list[str] = schema.names
     if columns is EVERY_COLUMN:
+        if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
+            raise UserError(f"{path}: it has several columns named `{twice[0]}`. Rename all but one.")
         return names
     try:
         found = candidates(tuple(names), tuple(columns.items()))
