@@ -2,6 +2,7 @@
 
     python -m benchmarks.agents.speed trl FOLDER [--prompts 2] [--steps 2] [--tiny]
     python -m benchmarks.agents.speed waits FOLDER [--prompts 8] [--steps 2] [--tiny]
+    python -m benchmarks.agents.speed rounds FOLDER    # As waits, with --wait-for-tools
 
 A short SFT first teaches SmolLM2-135M-Instruct the calls. FOLDER keeps that model for the next time. `--tiny`
 takes a model of 2 layers instead, whose sampling is too quick to hide any wait.
@@ -72,13 +73,16 @@ def teach(folder: Path, is_tiny: bool) -> None:
     )
 
 
-def edtrainer_run(model: Path, reward: Callable, prompts: int, out: Path, longest_wait_s: float = 0) -> None:
+def edtrainer_run(
+    model: Path, reward: Callable, prompts: int, out: Path, longest_wait_s: float = 0, waits: bool = False
+) -> None:
     import edtrainer
 
     edtrainer.train(
         model=model,
         data=write_rows(out / "tasks.jsonl", tasks(200)),
         tools=f"benchmarks.agents.shop:make_price({longest_wait_s})",
+        wait_for_tools=waits,
         rewards=reward,
         dtype="float32",
         rl={"prompts": prompts, "group_size": GROUP_SIZE, "max_new_tokens": NEW_TOKENS, "max_turns": CALLS},
@@ -113,8 +117,13 @@ RUNS = {
     "edtrainer": edtrainer_run,
     "trl": trl_run,
     "slow tools": lambda *arguments: edtrainer_run(*arguments, longest_wait_s=1),
+    "slow tools in rounds": lambda *arguments: edtrainer_run(*arguments, longest_wait_s=1, waits=True),
 }
-COMPARED = {"trl": ("edtrainer", "trl"), "waits": ("slow tools", "edtrainer")}
+COMPARED = {
+    "trl": ("edtrainer", "trl"),
+    "waits": ("slow tools", "edtrainer"),
+    "rounds": ("slow tools in rounds", "edtrainer"),
+}
 
 
 def contend(name: str, given: argparse.Namespace, out: Path) -> None:
@@ -178,7 +187,7 @@ def main() -> None:
         given.folder.mkdir(parents=True, exist_ok=True)
         in_a_child("--teach")
     first, second = (measure(name, given) for name in COMPARED[given.comparison])
-    if given.comparison == "waits":
+    if given.comparison != "trl":
         print(f"Slow tools make a step {first[0] - second[0]:.1f} s longer.")
     else:
         speed, by_cpu, memory = second / first

@@ -113,6 +113,11 @@ class ToolOptions(Options):
     tool_timeout: float = option(
         60.0, "Seconds that one turn's tool calls may take.", gt=0, le=10**6, may_change=True
     )
+    wait_for_tools: bool = option(
+        False,
+        "Let the devices wait for slow tools, so that their timing changes no bit of a run.",
+        may_change=True,
+    )
     rl: TurnOptions = TurnOptions()
 
     @property
@@ -121,8 +126,9 @@ class ToolOptions(Options):
 
     @model_validator(mode="after")
     def _turns_need_tools(self) -> Self:
-        if self.rl.max_turns and not self.has_tools:
-            raise ValueError("rl.max_turns has no effect with no tools. Pass --tools or --environment.")
+        if (self.rl.max_turns or self.wait_for_tools) and not self.has_tools:
+            name = "rl.max_turns" if self.rl.max_turns else "wait_for_tools"
+            raise ValueError(f"{name} has no effect with no tools. Pass --tools or --environment.")
         return self
 
 

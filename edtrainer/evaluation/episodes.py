@@ -10,11 +10,15 @@ from edtrainer.evaluation.questions import Question
 from edtrainer.evaluation.score_functions import ScoreFunction
 from edtrainer.inference.agents.agent import Agent
 from edtrainer.inference.agents.episode import Episode
+from edtrainer.inference.agents.reset_check import Start, check_resets
 from edtrainer.inference.agents.runner import EpisodeRunner
 from edtrainer.inference.agents.toolbox import Toolbox
 from edtrainer.inference.requests import RandomKeys
 from edtrainer.io import checksums
 from edtrainer.io.errors import UserError
+from edtrainer.sharding.hosts import is_leader
+
+_FEWEST_REPEATS = 3
 
 
 def new_episodes(questions: Sequence[Question], group_size: int, keys: RandomKeys) -> list[Episode]:
@@ -27,6 +31,15 @@ def new_episodes(questions: Sequence[Question], group_size: int, keys: RandomKey
             episode.start_seed = group[0].own_seed + 1
         episodes += group
     return episodes
+
+
+def check_environments(questions: Sequence[Question], group_size: int = 1) -> None:
+    """On the leader, refuse an environment that would give every episode its first task."""
+    agent = questions[0].agent
+    if agent and agent.toolbox and agent.has_environment and is_leader():
+        starts = [Start(each.prompt.tokens, each.columns) for each in questions]
+        # A counter may give a whole group one task.
+        check_resets(agent.toolbox, starts, max(group_size, _FEWEST_REPEATS))
 
 
 def ended_groups(

@@ -222,6 +222,7 @@ class TrainKeywords(TypedDict, total=False):
     tools: Any
     environment: Any
     tool_timeout: float
+    wait_for_tools: bool
     rl: RLKeywords
     rewards: Any
     reward_weights: Any
@@ -463,6 +464,7 @@ class SweepKeywords(TypedDict, total=False):
     tools: Any
     environment: Any
     tool_timeout: OneOrMore[float]
+    wait_for_tools: OneOrMore[bool]
     rl: SweptRLKeywords
     rewards: Any
     reward_weights: Any
@@ -548,6 +550,7 @@ class EvaluateKeywords(TypedDict, total=False):
     tools: Any
     environment: Any
     tool_timeout: float
+    wait_for_tools: bool
     rl: TurnKeywords
     against: Text | None
     served_model: Text | None
@@ -632,6 +635,7 @@ class GenerateKeywords(TypedDict, total=False):
     tools: Any
     environment: Any
     tool_timeout: float
+    wait_for_tools: bool
     rl: TurnKeywords
     rewards: Any
     reward_weights: Any
@@ -700,6 +704,7 @@ class PlanKeywords(TypedDict, total=False):
     tools: Any
     environment: Any
     tool_timeout: float
+    wait_for_tools: bool
     rl: RLKeywords
     rewards: Any
     reward_weights: Any

@@ -18,6 +18,7 @@ from edtrainer.data.sources.corpus import Corpus, resolve
 from edtrainer.data.store import order
 from edtrainer.data.text.default_system import shared, system_of
 from edtrainer.data.text.tokenizer import Tokenizer
+from edtrainer.evaluation.episodes import check_environments
 from edtrainer.evaluation.measures import HeldOutPrompts
 from edtrainer.evaluation.questions import Question
 from edtrainer.evaluation.reward_model import RewardModel
@@ -152,6 +153,7 @@ class PromptDataset:
             )
         questions = [question for each in self.sources for question in each.questions]
         rewards.check(questions)
+        check_environments(questions, self.objective.rl["group_size"])
         longest = max(questions, key=lambda question: len(question.prompt.tokens))
         for model in rewards.models.values():
             model.check_room(longest.prompt, self.objective.rl["max_new_tokens"])

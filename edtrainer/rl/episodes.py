@@ -6,7 +6,7 @@ from statistics import fmean
 from edtrainer.engine.reporter import Record
 from edtrainer.inference.agents.episode import Episode
 from edtrainer.io.errors import RunFailed, UserError
-from edtrainer.io.terminal import warn
+from edtrainer.io.terminal import say, warn
 from edtrainer.objectives.rollouts import Rollout
 from edtrainer.sharding.hosts import Hosts
 
@@ -55,6 +55,14 @@ class CallWatch:
             self._warn("failing", f"{place}: {failure}")
         else:
             self._warned.discard("failing")
+
+    def note_slow_tools(self) -> None:
+        if "slow" not in self._warned:
+            say(
+                "the tools are slow, so episodes go on as their results come. To be able to repeat or resume "
+                "a run bit for bit, pass --wait-for-tools."
+            )
+        self._warned.add("slow")
 
     def check_first(self) -> None:
         episodes, self._first = self._first, ()

@@ -18,6 +18,7 @@ from edtrainer.data.sources.corpus import Corpus
 from edtrainer.data.text.prompts import (
     RL_PROMPT_FIELDS,
     PromptEncoder,
+    Request,
     naming,
     read_request,
     with_image_paths,
@@ -28,6 +29,7 @@ from edtrainer.evaluation.questions import Question
 from edtrainer.evaluation.row_columns import ColumnTypes, column_types, is_table, typed
 from edtrainer.evaluation.sources import source_names
 from edtrainer.inference.agents.agent import Agent
+from edtrainer.inference.prompt_file import read_rows
 from edtrainer.io import checksums
 from edtrainer.io.errors import UserError
 
@@ -70,10 +72,12 @@ def read_prompts(
     room: int | None,
     cells_as_text: bool = False,
     agent: Agent | None = None,
+    is_prompt_file: bool = False,
 ) -> Prompts:
     """`room` is the most tokens that a prompt may have, if there is a limit.
 
-    `cells_as_text` leaves a table's numbers as text, for a run whose record asks for that.
+    `cells_as_text` leaves a table's numbers as text, for a run whose record asks for that. The prompt file of
+    `generate` may be lines of text, and has no option to skip a row.
     """
     if unknown := corpus.columns.keys() - {*_MAPPED, *GIVEN}:
         raise UserError(
@@ -86,7 +90,7 @@ def read_prompts(
     questions = []
     notes = list(corpus.notes)
     skipped = collections.Counter[str]()
-    for record, types in _records(corpus, table_types):
+    for record, types in _records(corpus, table_types, is_prompt_file):
         if isinstance(record.body, Remark):
             notes.append(record.body.reason)
             continue
@@ -94,9 +98,8 @@ def read_prompts(
             question = _question(record, types, corpus.columns, ignored, encoder, parser, agent)
         except BadRow as problem:
             if options.on_bad_row != "skip":
-                raise UserError(
-                    f"{record.place}: {problem}.\nFix the row, or pass --on-bad-row skip."
-                ) from None
+                way_out = "remove it" if is_prompt_file else "pass --on-bad-row skip"
+                raise UserError(f"{record.place}: {problem}.\nFix the row, or {way_out}.") from None
             skipped["bad row"] += 1
             if skipped["bad row"] <= _BAD_ROWS_SHOWN:
                 notes.append(f"{record.place}: {problem}".splitlines()[0])
@@ -117,6 +120,8 @@ def read_prompts(
         notes.append(
             "its rows list tools, and none will run: an answer ends at its call. To run them, pass --tools"
         )
+    if agent and agent.has_environment and questions:
+        notes.append(_environment_note(questions))
     if not questions:
         raise UserError("\n  ".join([f"{corpus.name}: it has no prompt to answer.", *notes]))
     return Prompts(corpus.name, corpus.weight, questions, notes)
@@ -146,10 +151,26 @@ def held_out_room(options: DataOptions, room: int) -> int | None:
     return None if options.on_long == "error" else room
 
 
-def _records(corpus: Corpus, table_types: ColumnTypes) -> Iterator[tuple[SourceRow, ColumnTypes]]:
+def _environment_note(questions: Sequence[Question]) -> str:
+    """An environment takes any columns, so only this shows a table whose header was misread."""
+    names = dict.fromkeys(f"`{name}`" for each in questions for name in each.columns)
+    note = f"reset gets {', '.join(names):.300}"
+    if blank := sum(not _has_text(each.prompt.request) for each in questions):
+        note += f"; the prompt of {counted(blank, 'row')} is empty, so the first observation is the task"
+    return note
+
+
+def _has_text(request: Request) -> bool:
+    return any(turn["content"].strip() for turn in request.turns)
+
+
+def _records(
+    corpus: Corpus, table_types: ColumnTypes, takes_lines: bool
+) -> Iterator[tuple[SourceRow, ColumnTypes]]:
     rows = reader.CorpusReader(corpus)
     for item in corpus.inputs:
-        for record in rows.read(item, EVERY_COLUMN):
+        records = read_rows(rows, item) if takes_lines else rows.read(item, EVERY_COLUMN)
+        for record in records:
             if isinstance(record.body, TextPart):
                 raise UserError(f"{record.place}: this is plain text. Give rows that have a field `prompt`.")
             yield record, table_types if is_table(item) else {}
@@ -177,8 +198,7 @@ def _question(
     asked, columns = filled(row, columns)
     request = read_request(asked, columns, ignored, for_rl=True)._replace(folder=record.folder)
     encoder.check_unused(asked, request)
-    has_task = request.ids or any(turn["content"].strip() for turn in request.turns)
-    if not (has_task or (agent and agent.has_environment)):
+    if not (request.ids or _has_text(request) or (agent and agent.has_environment)):
         return Skipped("empty")
     request = agent.offer(request, row) if agent else request
     prompt = encoder.encode_for_rl(record.place, request)

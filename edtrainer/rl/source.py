@@ -219,6 +219,8 @@ class RolloutSource:
         for group in ended_groups(runner, episodes, rl["group_size"], live_model):
             if self.hosts.is_leader:
                 self.online.rewards.start(asked[group], episodes[group])
+        if not runner.is_repeatable:
+            self._calls.note_slow_tools()
         return runner.waited_s
 
     def _answers(self, live_model: LiveModel, asked: list[Question], seed: int) -> list[Rollout]:

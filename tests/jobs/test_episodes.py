@@ -10,6 +10,7 @@ import pytest
 import edtrainer
 from edtrainer import UserError
 from edtrainer.cli.main import main
+from edtrainer.inference.run_reading import RunReading
 from tests.helpers import write_rows
 from tests.inference.agents.players import CODE, call, write_caller
 
@@ -61,6 +62,27 @@ def test_a_file_is_not_resumed_with_other_arguments_of_a_reward(model, tmp_path)
     edtrainer.generate(**asked, rewards=f"{CODE}:weighted(1, role='assistant')")
     with pytest.raises(UserError, match="the reward weighted"):
         edtrainer.generate(**asked, rewards=f"{CODE}:weighted(-1, role='assistant')")
+
+
+def test_episodes_take_the_prompt_files_that_answers_take(model, tmp_path, monkeypatch):
+    def prompts(name, text):
+        (tmp_path / name).write_text(text)
+        given = {"prompt_file": tmp_path / name, "max_new_tokens": 2, "rewards": "stops", "best_of": 2}
+        return [each.prompt for each in edtrainer.generate(model=model, **given).completions]
+
+    assert prompts("lines.txt", "Go, now\n\nStay, now\n") == ["Go, now", "Stay, now"]
+    with pytest.raises(UserError, match=r"line 2: it has 3 cells.*\nFix the row, or remove it"):
+        prompts("ragged.csv", "id,prompt\n1,Go, now\n")
+    run = RunReading([{"prompt template": "Do {{ job }}", "completion": "label"}])
+    monkeypatch.setattr(RunReading, "of", lambda model: run)
+    assert prompts("jobs.csv", "text,job\nno,this\nno,that\n") == ["Do this", "Do that"]
+
+
+def test_an_environments_columns_are_named_and_a_task_with_no_text_is_refused(model, tmp_path, capsys):
+    (table := tmp_path / "tasks.csv").write_text("```csv\nsep=,\n# Source: mine\nlength\n0\n```\n")
+    with pytest.raises(edtrainer.RunFailed, match="its reset returned no text, and the row has no prompt"):
+        edtrainer.generate(model=model, prompt_file=table, environment=f"{CODE}:Wordy")
+    assert "reset gets `length`, `prompt`; the prompt of 1 row is empty" in capsys.readouterr().err
 
 
 def test_a_conversation_keeps_its_environment_until_it_starts_anew(model, monkeypatch, capsys):

@@ -163,6 +163,28 @@ def test_a_resume_is_exact_and_slow_tools_or_two_hosts_draw_the_same_episodes(op
     )
 
 
+@pytest.mark.slow
+@exhaustive
+def test_with_slow_tools_that_are_waited_for_a_resume_on_two_hosts_is_exact(options, tmp_path):
+    given = options | {"steps": 2, "dtype": "bfloat16", "wait_for_tools": True}
+    (config := tmp_path / "run.yaml").write_text(yaml.safe_dump(given))
+    (tmp_path / "stop.py").write_text("class Stop:\n  def on_step(self, record, control): control.stop()\n")
+
+    def train(out, *flags, **variables):
+        command = ["train", "--config", config, "--out", tmp_path / out, *flags]
+        with hosts_running(command, command, **variables) as hosts:
+            ended(hosts, 0)
+
+    train("whole")
+    train("resumed", "--callbacks", f"{tmp_path}/stop.py:Stop", SLOW_TOOLS="1")
+    train("resumed", SLOW_TOOLS="1")
+    runs = whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    assert [line["step"] for line in records(resumed, "launch")] == [0, 1]
+    assert min(line["tool_s"] for line in records(resumed)) > 2
+    assert steps_of(resumed, "loss", "batch_id") == steps_of(whole, "loss", "batch_id")
+    assert len({(run / "model" / "model.safetensors").read_bytes() for run in runs}) == 1
+
+
 def test_tools_that_always_fail_are_found_before_the_first_step(options, tmp_path):
     with pytest.raises(UserError, match=r"Before the first step, all \d+ calls .*the database is down"):
         edtrainer.train(**options | {"tools": f"{CODE}:broken"}, steps=2, out=tmp_path)
@@ -231,6 +253,7 @@ def test_from_python_an_environment_makes_its_own_tasks_and_async_rewards_run_to
         ({"objective": "sft", "rewards": None, "rl": {}}, "tools and environment have no effect"),
         ({"tools": None, "rl": {"max_turns": 2}}, "rl.max_turns has no effect with no tools"),
         ({"rewards": f"{CODE}:weighted(open('x'))"}, "its arguments cannot be read"),
+        ({"environment": f"{CODE}:InTurn"}, "all would get the first task"),
         ({"chat_template": "plain"}, "chatml"),
         ({"environment": f"{CODE}:Counter", "rl": {"prompts": 4096}}, "over the limit of 4,096 environments"),
     ],

@@ -6,7 +6,7 @@ template's, with the results. While its tools run it has no row in the batch, an
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 
 from edtrainer.data.records import BadRow, Message
@@ -14,7 +14,7 @@ from edtrainer.inference.agents.agent import Agent
 from edtrainer.inference.agents.calls import TurnCalls
 from edtrainer.inference.agents.dispatch import Dispatcher
 from edtrainer.inference.agents.episode import Episode, Finish
-from edtrainer.inference.agents.worker import ONLY, Reply, error_text
+from edtrainer.inference.agents.worker import Reply, error_text
 from edtrainer.inference.answer import Answer
 from edtrainer.inference.decoding import Decoding
 from edtrainer.inference.requests import Token, TokenRequest
@@ -28,6 +28,10 @@ from edtrainer.sharding.hosts import Hosts
 CHARS_PER_TOKEN = 16
 # How a token is spelt can depend on so many before it.
 _SPELLING_CONTEXT = 8
+_NO_TASK = (
+    "its reset returned no text, and the row has no prompt. Return the task, or name the column that has it "
+    "with --columns prompt=NAME"
+)
 
 
 class EpisodeRunner:
@@ -52,6 +56,11 @@ class EpisodeRunner:
         """How long the devices have waited for tools."""
         return self._tools.waited_s if self._tools else 0.0
 
+    @property
+    def is_repeatable(self) -> bool:
+        """On the leader, whether the tools' timing has had no effect."""
+        return not self._tools or self._tools.is_punctual
+
     def play(self, episodes: Iterable[Episode]) -> Generator[list[Episode], None, None]:
         """Yield, after each step, the episodes that it ended. Their environments stay until released."""
         upcoming = iter(episodes)
@@ -67,8 +76,7 @@ class EpisodeRunner:
                     return
                 for token in self._sampler.step():
                     self._hear(token)
-                if self._tools:
-                    self._tools.step(is_idle=not len(self._sampler))
+                yield from self._take_replies()
                 ended, self._ended = self._ended, []
                 under_way -= len(ended)
                 yield ended
@@ -76,6 +84,14 @@ class EpisodeRunner:
             if self._is_conversation:
                 self._interrupt()
             raise
+
+    def _take_replies(self) -> Iterator[list[Episode]]:
+        """Yield no episode while a round is awaited, so that the caller can still hear of a stop."""
+        while self._tools:
+            self._tools.step(len(self._sampler))
+            if not self._tools.is_waiting:
+                return
+            yield []
 
     def _interrupt(self) -> None:
         for episode, request in list(self._requests.items()):
@@ -88,8 +104,7 @@ class EpisodeRunner:
         if not (self._tools and toolbox and toolbox.has_environment) or episode.process:
             self._sample(episode, episode.prompt.tokens)
             return
-        name = toolbox.environment_of(episode.row)
-        row = {key: value for key, value in episode.row.items() if name == ONLY or key != "environment"}
+        name, row = toolbox.reset_arguments(episode.row)
         seeds = episode.own_seed, episode.start_seed
         self._tools.send(episode, partial(self._observe, episode), "reset", name, row, *seeds)
 
@@ -112,6 +127,8 @@ class EpisodeRunner:
                 return
         if len(episode.prompt.tokens) >= most or len(reply.value) > CHARS_PER_TOKEN * most:
             self._lose(episode, f"its first observation leaves no room in {most:,} tokens; raise the limit")
+        elif not any(turn["content"].strip() for turn in request.turns):
+            self._lose(episode, _NO_TASK)
         else:
             self._sample(episode, episode.prompt.tokens)
 

@@ -8,7 +8,9 @@ import cloudpickle
 from edtrainer.config.evaluation import IN_MEMORY
 from edtrainer.config.rl import ToolOptions
 from edtrainer.data.records import BadRow
+from edtrainer.data.values import fold, folded
 from edtrainer.inference.agents.processes import ForkServer, ToolProcess, close_environments
+from edtrainer.inference.agents.task_parts import Parts
 from edtrainer.inference.agents.worker import ONLY, ToolCode
 from edtrainer.io import checksums
 from edtrainer.io.code_fingerprint import function_fingerprint
@@ -26,6 +28,7 @@ class Toolbox:
     def __init__(self, options: ToolOptions) -> None:
         tools, environment = options.tools or [], options.environment
         self.has_environment = environment is not None
+        self.is_waited_for = options.wait_for_tools
         self._seconds = options.tool_timeout
         sent = [_sendable(each, "tools") for each in tools]
         self._server = ForkServer(ToolCode(sent, environment and _sendable(environment, "environment")))
@@ -52,12 +55,29 @@ class Toolbox:
         """Raises `BadRow` if there are several, and the row names none of them."""
         if ONLY in self.schemas:
             return ONLY
-        name = row.get("environment")
+        name = folded(dict(row)).get("environment")
+        if isinstance(name, str) and name not in self.schemas:
+            name = name.strip()
         if not isinstance(name, str) or name not in self.schemas:
             raise BadRow(
                 f"its `environment` is {name!r:.60}; give one of {', '.join(map(str, self.schemas))}"
             )
         return name
+
+    def reset_arguments(self, row: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+        """Return the environment's name, and the columns that its `reset` gets."""
+        name = self.environment_of(row)
+        keys = (key for key in row if name == ONLY or fold(key) != "environment")
+        return name, {str(key): row[key] for key in keys}
+
+    def tasks(self, row: Mapping[str, Any], seed: int, repeats: int) -> list[Parts]:
+        """Return the tasks of a new process's resets, or none if the first fails."""
+        process = self.take()
+        try:
+            reply = process.ask("tasks", *self.reset_arguments(row), seed, repeats, seconds=2 * self._seconds)
+            return reply.value or []
+        finally:
+            self.give_back([process])
 
     def take(self) -> ToolProcess:
         """Return a process for one episode."""

@@ -1,6 +1,7 @@
 """What a tool process does: it holds the user's tools and one episode's environment, and answers requests."""
 
 import asyncio
+import contextlib
 import inspect
 import os
 import pickle
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from edtrainer.inference.agents.task_parts import Parts, is_generator, task_parts
 from edtrainer.io.checksums import digest
 from edtrainer.io.code_fingerprint import is_own_module, module_fingerprint
 from edtrainer.io.errors import UserError
@@ -25,6 +27,8 @@ from edtrainer.io.user_code import attribute, imported_files, load_reference, lo
 # The name of the environment, where there are not several.
 ONLY = ""
 _LONGEST_ERROR = 2000
+# A slow environment is reset only twice, to see whether it counts its resets.
+_REPEATING_S = 1.0
 
 
 class ToolCode(NamedTuple):
@@ -96,8 +100,26 @@ class Worker:
         """Make the episode's environment, and return its first observation."""
         self._seed(own_seed)
         self._make(name)
-        self._seed(group_seed)
-        return self._run(lambda: self._text(self._environment.reset(**row)), "its reset failed:")
+        return self._reset(row, group_seed)
+
+    def tasks(self, name: str, row: Mapping[str, Any], seed: int, repeats: int) -> list[Parts]:
+        """Return the task of a reset, of its repeats with the same seed, and of a second instance."""
+
+        def task(observation: str) -> Parts:
+            methods = [*self._callables(), getattr(self._environment, "get_reward", None)]
+            return task_parts(observation, self._environment, methods)
+
+        until = time.monotonic() + _REPEATING_S
+        tasks = [task(self.reset(name, row, seed, seed))]
+        with contextlib.suppress(UserError):  # Its tasks may run out.
+            for _ in range(repeats):
+                tasks.append(task(self._reset(row, seed)))
+                if time.monotonic() > until:
+                    return tasks
+            if repeats:
+                self.close()
+                tasks.append(task(self.reset(name, row, seed, seed)))
+        return tasks
 
     def call(self, calls: Sequence[Mapping[str, Any]], most_chars: int, seed: int | None) -> list[Any]:
         """Return each call's text, and whether it failed. Async tools run together, the others in order."""
@@ -180,6 +202,10 @@ class Worker:
             kind = type(self._environment).__name__
             raise UserError(f"environment: {kind} has no method reset. Add reset(self, **row).")
 
+    def _reset(self, row: Mapping[str, Any], seed: int) -> str:
+        self._seed(seed)
+        return self._run(lambda: self._text(self._environment.reset(**row)), "its reset failed:")
+
     def _seed(self, seed: int) -> None:
         """The user's own generators too. Each fork starts from one state, and would repeat their draws."""
         random.seed(seed)
@@ -191,7 +217,7 @@ class Worker:
         namespaces += [getattr(each, "__globals__", {}) for each in functions]
         for namespace in namespaces:
             for name, value in list(namespace.items()):
-                if issubclass(type(value), random.Random | np.random.RandomState | np.random.Generator):
+                if is_generator(value):
                     _seed_generator(value, random.Random(f"{seed} {name}").getrandbits(64))
 
     def _callables(self) -> list[Callable[..., Any]]:

@@ -10,7 +10,7 @@ from edtrainer.data.prepare import prepare_evaluation
 from edtrainer.data.prepared import Prepared
 from edtrainer.data.sources.corpus import resolve
 from edtrainer.data.store.row_length import RowLength
-from edtrainer.evaluation.episodes import environment_rewards
+from edtrainer.evaluation.episodes import check_environments, environment_rewards
 from edtrainer.evaluation.measures import HeldOutPrompts, Measures, default_scores
 from edtrainer.hf.row_length import check_row_length, row_length
 from edtrainer.hf.teacher import named
@@ -183,6 +183,7 @@ def _read_prompts(options: TrainOptions, model: ModelSpec, seq_len: int, site: S
     agent = Agent.of(options, model.tokenizer, date)
     read = [read_prompts(corpus, options, model.tokenizer, date, room, agent=agent) for corpus in corpora]
     say("\n".join(line for each in read for line in each.describe()))
+    check_environments([question for each in read for question in each.questions])
     return HeldOutPrompts(questions_by_source(read), seq_len, environment_rewards(agent, []))
 
 

@@ -5,6 +5,7 @@ import datetime
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from edtrainer.config.commands.generate import DEFAULT_BEST_OF, GenerateOptions
@@ -12,7 +13,7 @@ from edtrainer.config.data import DataOptions
 from edtrainer.config.rl import names_model
 from edtrainer.data.sources.corpus import resolve
 from edtrainer.engine.array_checksums import array_checksums
-from edtrainer.evaluation.episodes import ended_groups, new_episodes
+from edtrainer.evaluation.episodes import check_environments, ended_groups, new_episodes
 from edtrainer.evaluation.live_model import LiveModel
 from edtrainer.evaluation.questions import Question
 from edtrainer.evaluation.reward_model import RewardModel, model_scores
@@ -23,7 +24,9 @@ from edtrainer.inference.answering import Answering, Completion, GenerateResult
 from edtrainer.inference.decoding import Decoding, choose_decoding
 from edtrainer.inference.opening import OpenedModel
 from edtrainer.inference.placement import fitted, place_decoder
+from edtrainer.inference.prompt_file import with_runs_mapping
 from edtrainer.inference.requests import RandomKeys
+from edtrainer.inference.run_reading import RunReading
 from edtrainer.inference.sampler import Sampler
 from edtrainer.io import checksums
 from edtrainer.io.errors import UserError
@@ -133,6 +136,7 @@ def _set_up(
                 "best_of and min_reward choose by a reward, and the environment has none. Pass --rewards."
             )
         group_size = options.best_of or (DEFAULT_BEST_OF if rewards else 1)
+        check_environments(questions, group_size)
         decoding = _decoding(options, opened, group_size)
         answering = Answering(opened.config, opened.tokenizer, [each.prompt for each in questions], decoding)
         length = answering.longest + decoding.max_new_tokens
@@ -178,9 +182,11 @@ def _questions(
     corpora = resolve(options.prompt_file, reading, options.prompt_split, held_out=False)
     if target:
         check_is_no_input(target, options, corpora)
-    sources = [
-        read_prompts(each, reading, opened.tokenizer, opened.date, None, agent=agent) for each in corpora
-    ]
+    run = RunReading.of(options.model)
+    reading = reading.model_copy(update={"ignore_fields": options.ignore_fields or run.ignore_fields})
+    read = partial(read_prompts, room=None, agent=agent, is_prompt_file=True)
+    corpora = [with_runs_mapping(each, run.mappings) for each in corpora]
+    sources = [read(each, reading, opened.tokenizer, opened.date) for each in corpora]
     say("\n".join(line for each in sources for line in each.describe()))
     return [question for each in sources for question in each.questions]
 

@@ -9,12 +9,35 @@ import pytest
 from edtrainer import UserError
 from edtrainer.data.records import BadRow
 from edtrainer.data.text.prompts import read_request
+from edtrainer.data.text.tokenizer import load_tokenizer
 from edtrainer.inference.agents import dispatch, processes
+from edtrainer.inference.agents.episode import Episode
 from edtrainer.inference.agents.remote import RemoteEnvironment
+from edtrainer.inference.agents.reset_check import Start, check_resets
+from edtrainer.inference.agents.runner import EpisodeRunner
+from edtrainer.inference.decoding import Decoding
+from edtrainer.inference.requests import random_keys
+from edtrainer.inference.sampler import Sampler
+from edtrainer.inference.sampling import Sampling
+from edtrainer.models.decoder import Decoder
+from edtrainer.models.families import read_architecture
 from edtrainer.rl.episodes import as_rollout
+from edtrainer.sharding.hosts import Hosts
 from tests.data.text.abilities import lacks
 from tests.data.text.chats import ALL_OF_TRL, encode, tokenizer_of, trained_turns
-from tests.inference.agents.players import ASKED, CODE, END, agent_of, call, play, prepare, results, toolbox
+from tests.helpers import mesh_of, noisy_params
+from tests.inference.agents.players import (
+    ASKED,
+    CODE,
+    END,
+    agent_of,
+    call,
+    play,
+    prepare,
+    results,
+    toolbox,
+    write_caller,
+)
 from tests.processes import wait_for
 
 
@@ -107,6 +130,35 @@ def test_calls_run_together_and_other_episodes_go_on_meanwhile(tools, tmp_path, 
     assert (results(waiting), results(going)) == (["a", "b"], ["2", "2", "c"])
 
 
+@pytest.mark.usefixtures("one_device")
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tools_that_are_waited_for_may_take_any_time_and_change_no_bit(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "_PATIENCE_S", 0)
+    monkeypatch.setattr(dispatch, "_IDLE_S", 0.005)
+    monkeypatch.setattr(dispatch, "_ROUND_STEPS", 2)
+    folder = write_caller(tmp_path)
+    config = read_architecture(json.loads((folder / "config.json").read_text()), "config.json").config
+    decoder = Decoder(config, mesh_of(), dtype)
+    params = noisy_params(config, decoder.mesh)
+    tokenizer = load_tokenizer(str(folder))
+    stops = frozenset(json.loads((folder / "generation_config.json").read_text())["eos_token_id"])
+    decoding = Decoding(Sampling(temperature=1), 0, 96, stops, (), "", ())
+
+    def played(agent):
+        prompt = agent.encoder.encode("here", agent.offer(read_request(ASKED), {}))
+        episodes = [Episode(prompt, {}, key) for key in random_keys(0, [prompt.tokens] * 24)]
+        # Fewer rows than caches, and fewer caches than episodes.
+        sampler = Sampler(decoder, params, config.vocab, agent.sizes(len(episodes), 4, 128, config))
+        list(EpisodeRunner(agent, sampler, decoding, Hosts()).play(episodes))
+        assert sum(each.calls.made for each in episodes) > 12
+        return [(each.branches, each.entropy) for each in episodes]
+
+    with contextlib.closing(toolbox(tools=f"{CODE}:dawdle", wait_for_tools=True)) as tools:
+        agent = agent_of(tools, tokenizer)
+        assert played(agent) == played(agent)
+
+
 def test_turns_and_tokens_are_bounded(tools):
     script = [call("double", n=1)] * 9
     [by_turns] = play(agent_of(tools, max_turns=2), [script])
@@ -171,6 +223,69 @@ def test_an_environments_own_generators_give_each_group_another_task(tmp_path):
         list(runner.play(episodes))
     first, same, other = (json.loads(each.prompt.request.turns[-1]["content"][3:]) for each in episodes)
     assert first == same and len({*first, *other}) == 8
+
+
+COUNTING = """
+import itertools, random, time
+
+WORDS, NUMBERS = ["ash", "elm", "fir", "oak", "yew"], itertools.count()
+
+def game(task):
+    class Game:
+        resets = 0
+
+        def __init__(self):
+            self.number, self.draws = next(NUMBERS), random.Random()
+
+        def reset(self, **row):
+            self.resets += 1
+            self.started = time.time_ns()
+            self.secret, shown = task(self, row)
+            return shown
+
+        def guess(self):
+            "Guess."
+            return self._is_right(), self.started, self.draws.random()
+
+        def _is_right(self):
+            return self.secret
+
+    return Game
+
+GAMES = {
+    "shown": game(lambda self, row: (0, WORDS[self.resets % 5])),
+    "hidden": game(lambda self, row: (WORDS[self.resets % 5], "Guess.")),
+    "by group": game(lambda self, row: (0, WORDS[next(NUMBERS) // 8])),
+    "by instance": game(lambda self, row: (0, WORDS[self.number])),
+    "running out": game(lambda self, row: (0, WORDS.pop())),
+    "levels": game(lambda self, row: (self.resets, random.random())),
+    "drawn": game(lambda self, row: (random.choice(WORDS), "Guess.")),
+    "drawn elsewhere": game(lambda self, row: (0, random.SystemRandom().randrange(2))),
+    "from the row": game(lambda self, row: (0, row["word"])),
+    "fixed": game(lambda self, row: (0, "Guess.")),
+    "failing": game(lambda self, row: row["absent"]),
+}
+"""
+
+
+def test_an_environment_whose_tasks_come_from_counting_its_resets_is_refused(tmp_path, capsys):
+    (tmp_path / "games.py").write_text(COUNTING)
+
+    def check(name):
+        rows = [{"environment": name, "word": word} for word in ("ash", "elm")]
+        check_resets(games, [Start([1], row) for row in rows], 8)
+
+    with contextlib.closing(toolbox(environment=f"{tmp_path}/games.py:GAMES")) as games:
+        for name in ("shown", "hidden", "by group", "by instance", "running out"):
+            part = "`secret`" if name == "hidden" else "its first observation"
+            with pytest.raises(UserError, match=f"in {name}, {part} depends on the earlier resets"):
+                check(name)
+        for name in ("drawn", "drawn elsewhere", "from the row", "fixed", "failing"):
+            check(name)
+        assert not capsys.readouterr().err
+        assert games.reset_arguments({"Environment": " fixed ", "word": 1}) == ("fixed", {"word": 1})
+        check("levels")
+        assert "in levels, `secret` depends" in capsys.readouterr().err
 
 
 def test_all_of_a_factorys_arguments_are_in_the_fingerprint(tmp_path):

@@ -74,15 +74,28 @@ TOOLS = [double, misbehave, start_and_hang, meet, forge]
 
 
 def look(n: int) -> int:
-    """Roll a die, which takes longer for some numbers if the variable SLOW_TOOLS is set.
+    """Roll a die, which takes a random time if the variable SLOW_TOOLS is set.
 
     Args:
         n: Any number.
     """
-    time.sleep(0.1 * (n % 8) * ("SLOW_TOOLS" in os.environ))
+    time.sleep(random.SystemRandom().uniform(0, 0.8) * ("SLOW_TOOLS" in os.environ))
     if n % 10 == 9:
         raise ValueError("9")
     return random.randrange(6)
+
+
+def dawdle(n: int) -> int:
+    """Give the number back, after a time that is new for each call.
+
+    Args:
+        n: Any number.
+    """
+    time.sleep(random.SystemRandom().uniform(0, 0.05))
+    return n
+
+
+dawdle.__name__ = "look"
 
 
 def broken(n: int):
@@ -139,6 +152,14 @@ class Wordy(Counter):
     def reset(self, length, **row):
         super().reset(start=1)
         return "x" * length
+
+
+class InTurn(Counter):
+    resets = 0
+
+    def reset(self, **row):
+        self.resets += 1
+        return f"Task {self.resets}."
 
 
 def toss(n: int) -> int:
