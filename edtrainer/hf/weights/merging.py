@@ -9,13 +9,15 @@ from edtrainer.hf.weights.naming import Index, ReadTensor
 from edtrainer.models.config import DecoderConfig
 from edtrainer.models.tuning.tuning import Tuning, assemble, in_layer, stands_for
 from edtrainer.models.weights import Params, describe_weights
-from edtrainer.sharding.mesh import stage_count
+from edtrainer.sharding.mesh import platform_of, stage_count
 from edtrainer.sharding.rules import replicated
 
 
 def read_from_devices(arrays: Params) -> ReadTensor:
     """Gather one tensor at a time from sharded stacks. Every host must make the same reads."""
     mesh = next(iter(arrays.values())).sharding.mesh  # type: ignore[attr-defined]
+    if mesh.size == 1 and platform_of(mesh) == "cpu":
+        return lambda name, index: np.asarray(arrays[name])[index]  # A view, with nothing to compile.
     stages = stage_count(mesh.shape)
 
     @partial(jax.jit, out_shardings=replicated(mesh))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from edtrainer.data.text.markers import turn_end
+from edtrainer.data.text.tokenizer import describing_ahead
 from edtrainer.hf.adapters.files import adapter_files
 from edtrainer.hf.adapters.peft_layout import read_adapter
 from edtrainer.hf.export.proof import Proof
@@ -29,6 +30,15 @@ def export_run(
     setup: Setup, run: RunFolder, hosts: Hosts, arrays: Params, config_files: Mapping[str, bytes]
 ) -> None:
     """Every host takes part in each read from the devices, and in uploads. The leader does the rest."""
+    with ExitStack() as stack:
+        if hosts.is_leader:  # The read-back needs transformers' word on these same tokenizer files.
+            stack.enter_context(describing_ahead(str(run.base), setup.options.cache_path))
+        _write_and_check(setup, run, hosts, arrays, config_files)
+
+
+def _write_and_check(
+    setup: Setup, run: RunFolder, hosts: Hosts, arrays: Params, config_files: Mapping[str, bytes]
+) -> None:
     architecture, tuning = setup.model.source.architecture, setup.placement.decoder.tuning
     proof = Proof(architecture, tuning, setup.model.tokenizer, setup.data.is_chat, setup.options.cache_path)
     stored, record = read_from_devices(arrays), setup.record

@@ -221,7 +221,7 @@ def assemble(arrays: Mapping[str, Array], name: str, dtype: Any) -> Array:
     if f"{name}.codes" in arrays:
         whole = dequantize(arrays[f"{name}.codes"], arrays[f"{name}.scales"]).astype(dtype)
     else:
-        whole = arrays[name].astype(dtype)
+        whole = arrays[name].astype(dtype, copy=False)
     for rank, part in PARTS.items():
         if f"{name}.{part}" in arrays:
             whole = overlay(whole, arrays[f"{name}.{part}"].astype(dtype), rank.outputs(len(whole)).start, 0)
