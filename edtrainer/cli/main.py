@@ -1,11 +1,13 @@
 """The `edtrainer` command: choose a subcommand, and turn its ending into an exit status."""
 
 import argparse
+import contextlib
 import errno
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from edtrainer import __version__
 from edtrainer.cli.flags import Parser, command_parser, parse
@@ -18,6 +20,7 @@ from edtrainer.cli.process import (
     tune_process,
 )
 from edtrainer.io.errors import EdtrainerError, Interrupted
+from edtrainer.io.paths import cache_path
 from edtrainer.io.terminal import say
 
 # Each is a module of this package that imports no JAX until it runs. It has a SUMMARY, and either OPTIONS
@@ -26,6 +29,8 @@ COMMANDS = (
     *("train", "sweep", "eval", "data", "export", "generate", "chat", "serve", "plan", "search", "run"),
     *("demo", "monitor", "report", "launch", "doctor"),
 )
+# `train` starts on its tokenizer itself, and does so from Python too.
+_OPEN_A_MODEL = ("eval", "export", "generate", "chat", "serve")
 
 
 def entry() -> int:
@@ -77,4 +82,15 @@ def _run(arguments: list[str]) -> int | None:
         return command.main(arguments[1:])
     given = parse(command_parser(name, command.SUMMARY, command.OPTIONS), command.OPTIONS, arguments[1:])
     config, as_json = given.pop("config", None), given.pop("json", False)
-    return command.run(config, given, as_json)
+    with _tokenizer_under_way(given) if name in _OPEN_A_MODEL else contextlib.nullcontext():
+        return command.run(config, given, as_json)
+
+
+def _tokenizer_under_way(given: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Another process reads a new tokenizer while this one imports JAX."""
+    from edtrainer.data.text.tokenizer import describing_ahead
+
+    name, cache_dir = given.get("tokenizer") or given.get("model"), given.get("cache_dir", "")
+    if not (isinstance(name, str) and isinstance(cache_dir, str)):  # The job says what is wrong.
+        return contextlib.nullcontext()
+    return describing_ahead(name, cache_path(cache_dir))

@@ -14,7 +14,7 @@ from edtrainer.config.images import ImageOptions, TrainImageOptions
 from edtrainer.config.named_files import CodeOrName, Named, PathOrName
 from edtrainer.config.revision import ModelRevision, with_revision
 from edtrainer.config.tuning import AddedTokens, TuningOptions
-from edtrainer.io.paths import default_cache_path
+from edtrainer.io.paths import cache_path
 
 DEFAULT_SEQ_LEN = 1024
 IN_MEMORY = "<data set in memory>"  # What config.yaml says of a datasets.Dataset, and messages of any.
@@ -217,7 +217,7 @@ class DataOptions(Options):
 
     @property
     def cache_path(self) -> Path:
-        return Path(os.path.expanduser(self.cache_dir)) if self.cache_dir else default_cache_path()
+        return cache_path(self.cache_dir)
 
     @model_validator(mode="before")
     @classmethod

@@ -40,6 +40,10 @@ def to_path(name: str) -> Path:
     return cast(Path, UPath(name.rstrip("/"), **fsspec.config.conf[protocol]))
 
 
+def cache_path(cache_dir: str | None) -> Path:
+    return Path(os.path.expanduser(cache_dir)) if cache_dir else default_cache_path()
+
+
 def default_cache_path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edtrainer"
 

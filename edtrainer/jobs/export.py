@@ -10,7 +10,7 @@ import psutil
 
 from edtrainer.config.load import ConfigFile, load_options
 from edtrainer.config.training import ExportOptions
-from edtrainer.data.text.tokenizer import Tokenizer, load_tokenizer
+from edtrainer.data.text.tokenizer import Tokenizer, describing_ahead, load_tokenizer
 from edtrainer.hf.adapters.files import adapter_files
 from edtrainer.hf.adapters.peft_layout import read_adapter
 from edtrainer.hf.checkpoint_weights import CheckpointWeights
@@ -109,10 +109,19 @@ def _write_model(
     carried = with_mtp_as(dtype, architecture, weights.carried())
     with replacing_files(out) as folder:
         write_model(folder, architecture, beside, written.read, dtype, carried=carried)
+    with describing_ahead(str(out), default_cache_path()):
+        return _read_back(out, weights, written, tokenizer)
+
+
+def _read_back(out: Path, weights: WeightSource, written: WrittenWeights, tokenizer: Tokenizer | None) -> str:
+    architecture = weights.architecture
     proof = Proof(architecture, Tuning(), tokenizer)
     # Logits need a layer of every stack, and a checkpoint is read only by whole stacks.
     room = psutil.virtual_memory().available // 4
-    if 4 * sum(weight.size for weight in architecture.weights.values()) > room:
+    is_too_large = 4 * sum(weight.size for weight in architecture.weights.values()) > room
+    # The very weights that were written give the same logits, so those would prove no more.
+    is_plain_copy = not (isinstance(weights, CheckpointWeights) or written.is_rounded)
+    if is_too_large or is_plain_copy:
         return proof.check_weights(out, written)
     if isinstance(weights, CheckpointWeights):
         proof = Proof(architecture, weights.tuning, tokenizer)

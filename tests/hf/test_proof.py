@@ -1,6 +1,7 @@
 """An export is read back, and each way in which it could differ from the trainer's model is noticed."""
 
 import json
+import resource
 import shutil
 from types import SimpleNamespace
 
@@ -83,6 +84,22 @@ def test_a_model_that_memory_cannot_hold_is_compared_by_its_weights(exported, tm
     transpose_one_matrix(shutil.copytree(out, tmp_path / "copy"))
     with pytest.raises(edtrainer.RunFailed, match="layers.1.self_attn.o_proj.weight differs"):
         proof.check_weights(tmp_path / "copy", written)
+
+
+def test_weights_are_as_readable_as_the_files_beside_them(exported):
+    out = exported[0]
+    assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
+
+
+def test_weights_that_do_not_fit_on_the_disk_leave_no_export(exported, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(edtrainer.RunFailed, match="cannot be written.*File too large"):
+            edtrainer.export(model=exported[0], out=tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
 
 
 def test_one_changed_value_in_one_expert_of_a_rounded_export_is_found(tmp_path):

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -162,7 +163,18 @@ def _write_tensors(
 
 
 def _write_file(path: Path, arrays: dict[str, np.ndarray]) -> None:
-    path.write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+    metadata = {"format": "pt"}
+    if not is_local(path):
+        path.write_bytes(safetensors.numpy.save(arrays, metadata))  # This makes two copies of them.
+        return
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(arrays, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+    with suppress(OSError):  # The library makes the file private. Some file systems have no modes.
+        path.chmod(usual_mode)
 
 
 def json_bytes(values: Mapping[str, Any]) -> bytes:
