@@ -12,7 +12,8 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from edtrainer.config.commands.generate import DEFAULT_NEW_TOKENS, DecodingOptions
-from edtrainer.data.text.prompts import Prompt, PromptEncoder, text_request, with_bos
+from edtrainer.data.text.prompts import Prompt, PromptEncoder, with_bos
+from edtrainer.data.text.requests import text_request
 from edtrainer.data.text.tokenizer import Tokenizer
 from edtrainer.evaluation.live_model import LiveModel
 from edtrainer.hf.source import ModelSource

@@ -23,14 +23,8 @@ from edtrainer.data.prepared import Prepared, Stored
 from edtrainer.data.records import BadRow, Skipped, SourceRow, TextPart
 from edtrainer.data.sources.corpus import Corpus
 from edtrainer.data.text.encode import BRANCH, PARSER_VERSION, TARGET, Encoder
-from edtrainer.data.text.prompts import (
-    Prompt,
-    PromptEncoder,
-    Request,
-    naming,
-    trained_request,
-    with_image_paths,
-)
+from edtrainer.data.text.prompts import Prompt, PromptEncoder, naming, with_image_paths
+from edtrainer.data.text.requests import Request, trained_request
 from edtrainer.data.text.templated import ChatTemplates
 from edtrainer.data.text.tokenizer import Tokenizer
 from edtrainer.data.values import check_depth, parse_json

@@ -13,7 +13,8 @@ from edtrainer.config.data import DataOptions
 from edtrainer.data.answers.stream import ParsedAnswer
 from edtrainer.data.records import BadRow
 from edtrainer.data.text.masks import TAG
-from edtrainer.data.text.prompts import Prompt, PromptEncoder, Request
+from edtrainer.data.text.prompts import Prompt, PromptEncoder
+from edtrainer.data.text.requests import Request
 from edtrainer.data.text.tokenizer import load_template
 from edtrainer.evaluation.answered import Answered, Written
 from edtrainer.evaluation.live_model import LiveModel

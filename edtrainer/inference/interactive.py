@@ -14,7 +14,8 @@ from edtrainer.config.commands.serve import (
 from edtrainer.data.answers.parser import AnswerParser
 from edtrainer.data.conversations.dialects import with_system
 from edtrainer.data.records import BadRow
-from edtrainer.data.text.prompts import Prompt, Request
+from edtrainer.data.text.prompts import Prompt
+from edtrainer.data.text.requests import Request
 from edtrainer.inference.answer import Answer
 from edtrainer.inference.decoding import Decoding, DecodingDefaults
 from edtrainer.inference.opening import OpenedModel

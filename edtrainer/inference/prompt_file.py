@@ -22,7 +22,8 @@ from edtrainer.data.records import (
 )
 from edtrainer.data.sources.corpus import Corpus, File, resolve
 from edtrainer.data.sources.folders import TABLE_SUFFIXES
-from edtrainer.data.text.prompts import PROMPT_FIELDS, Prompt, PromptEncoder, given_prompts, naming
+from edtrainer.data.text.prompts import Prompt, PromptEncoder, naming
+from edtrainer.data.text.requests import PROMPT_FIELDS, given_prompts
 from edtrainer.data.values import check_depth, fold, parse_json
 from edtrainer.inference.run_reading import RunReading
 from edtrainer.io.errors import UserError

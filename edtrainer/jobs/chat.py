@@ -13,7 +13,8 @@ from edtrainer.data.answers.stream import AnswerStream, ParsedAnswer
 from edtrainer.data.images.pictures import Picture
 from edtrainer.data.images.sources import GivenImage
 from edtrainer.data.records import BadRow, Message
-from edtrainer.data.text.prompts import Prompt, read_request
+from edtrainer.data.text.prompts import Prompt
+from edtrainer.data.text.requests import read_request
 from edtrainer.inference.agents.agent import Agent
 from edtrainer.inference.agents.episode import Episode, readable_turn
 from edtrainer.inference.agents.runner import EpisodeRunner

@@ -15,14 +15,8 @@ from edtrainer.data.formats import reader
 from edtrainer.data.formats.tables import EVERY_COLUMN
 from edtrainer.data.records import BadRow, Remark, Skipped, SourceRow, TextPart
 from edtrainer.data.sources.corpus import Corpus
-from edtrainer.data.text.prompts import (
-    RL_PROMPT_FIELDS,
-    PromptEncoder,
-    Request,
-    naming,
-    read_request,
-    with_image_paths,
-)
+from edtrainer.data.text.prompts import PromptEncoder, naming, with_image_paths
+from edtrainer.data.text.requests import RL_PROMPT_FIELDS, Request, read_request
 from edtrainer.data.text.tokenizer import Tokenizer
 from edtrainer.data.values import check_depth, fold, folded, parse_json
 from edtrainer.evaluation.questions import Question

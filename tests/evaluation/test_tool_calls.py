@@ -13,7 +13,8 @@ from edtrainer.config.rows import RowSpec
 from edtrainer.config.training import TrainOptions
 from edtrainer.data.answers.stream import ParsedAnswer
 from edtrainer.data.prepare import prepare_training, tokenizer_for
-from edtrainer.data.text.prompts import Prompt, text_request
+from edtrainer.data.text.prompts import Prompt
+from edtrainer.data.text.requests import text_request
 from edtrainer.data.text.template import BUILT_IN_TEMPLATES
 from edtrainer.data.text.tokenizer import load_tokenizer
 from edtrainer.evaluation.built_in_scores import exact_match, tool_call, valid_json

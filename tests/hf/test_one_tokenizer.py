@@ -15,7 +15,8 @@ import edtrainer
 from edtrainer.config.data import DataOptions
 from edtrainer.data.records import SourceRow
 from edtrainer.data.text.encode import Encoder
-from edtrainer.data.text.prompts import PromptEncoder, given_prompts
+from edtrainer.data.text.prompts import PromptEncoder
+from edtrainer.data.text.requests import given_prompts
 from edtrainer.data.text.tokenizer import load_tokenizer
 from edtrainer.hf.source import ModelSource
 from edtrainer.io.folders import write_files

@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from edtrainer.cli.generate import Stream
 from edtrainer.config.commands.generate import DecodingOptions, GenerateOptions
-from edtrainer.data.text.prompts import Prompt, PromptEncoder, text_request
+from edtrainer.data.text.prompts import Prompt, PromptEncoder
+from edtrainer.data.text.requests import text_request
 from edtrainer.data.text.tokenizer import load_tokenizer
 from edtrainer.hf.source import ModelSource
 from edtrainer.inference.answer import Answer

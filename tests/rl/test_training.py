@@ -11,7 +11,8 @@ import edtrainer
 from edtrainer import RunFailed, UserError
 from edtrainer.config.rl import RewardOptions
 from edtrainer.data.answers.parser import AnswerParser
-from edtrainer.data.text.prompts import Prompt, text_request
+from edtrainer.data.text.prompts import Prompt
+from edtrainer.data.text.requests import text_request
 from edtrainer.data.text.tokenizer import load_tokenizer
 from edtrainer.evaluation.questions import Question
 from edtrainer.evaluation.score_functions import ScoreFunction

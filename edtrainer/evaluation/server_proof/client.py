@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from edtrainer.data.conversations.messages import read_messages
 from edtrainer.data.records import BadRow, Message
-from edtrainer.data.text.prompts import Request
+from edtrainer.data.text.requests import Request
 from edtrainer.io.api_key import KEY_VARIABLE, read_api_key
 from edtrainer.io.errors import UserError
 from edtrainer.io.redaction import HIDDEN

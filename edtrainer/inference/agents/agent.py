@@ -9,7 +9,8 @@ from edtrainer.config.rl import REWRITTEN_TURNS, ToolOptions
 from edtrainer.data.answers.parser import AnswerParser
 from edtrainer.data.conversations.images import images_of
 from edtrainer.data.records import BadRow
-from edtrainer.data.text.prompts import RL_PROMPT_FIELDS, PromptEncoder, Request
+from edtrainer.data.text.prompts import PromptEncoder
+from edtrainer.data.text.requests import RL_PROMPT_FIELDS, Request
 from edtrainer.data.text.templated import ChatTemplates, TemplateOnce
 from edtrainer.data.text.tokenizer import Tokenizer
 from edtrainer.data.values import folded

@@ -7,7 +7,8 @@ from typing import Any
 
 from edtrainer.data.conversations.images import images_of
 from edtrainer.data.records import BadRow
-from edtrainer.data.text.prompts import Prompt, Request, read_request, text_request
+from edtrainer.data.text.prompts import Prompt
+from edtrainer.data.text.requests import Request, read_request, text_request
 from edtrainer.inference.decoding import Decoding
 from edtrainer.inference.grammar import Grammar
 from edtrainer.inference.interactive import InteractiveModel, TooLong

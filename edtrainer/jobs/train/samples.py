@@ -4,7 +4,8 @@ import datetime
 
 from edtrainer.config.commands.generate import DecodingOptions
 from edtrainer.config.samples import SampleOptions
-from edtrainer.data.text.prompts import PromptEncoder, given_prompts
+from edtrainer.data.text.prompts import PromptEncoder
+from edtrainer.data.text.requests import given_prompts
 from edtrainer.data.text.tokenizer import Tokenizer
 from edtrainer.engine.reporter import Record
 from edtrainer.evaluation.live_model import LiveModel

@@ -10,7 +10,8 @@ import pytest
 
 from edtrainer import UserError
 from edtrainer.data.conversations.tools import with_json_schema
-from edtrainer.data.text.prompts import PromptEncoder, read_request
+from edtrainer.data.text.prompts import PromptEncoder
+from edtrainer.data.text.requests import read_request
 from edtrainer.data.text.tokenizer import load_tokenizer
 from tests.data.helpers import CHATML, EOS, examples, prepare, turns, write_jsonl
 

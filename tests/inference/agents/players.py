@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from edtrainer.config.rl import ToolOptions
-from edtrainer.data.text.prompts import read_request
+from edtrainer.data.text.requests import read_request
 from edtrainer.data.text.tokenizer import load_tokenizer
 from edtrainer.inference.agents.agent import Agent
 from edtrainer.inference.agents.episode import Episode

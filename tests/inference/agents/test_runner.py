@@ -8,7 +8,7 @@ import pytest
 
 from edtrainer import UserError
 from edtrainer.data.records import BadRow
-from edtrainer.data.text.prompts import read_request
+from edtrainer.data.text.requests import read_request
 from edtrainer.data.text.tokenizer import load_tokenizer
 from edtrainer.inference.agents import dispatch, processes
 from edtrainer.inference.agents.episode import Episode

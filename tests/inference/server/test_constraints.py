@@ -6,7 +6,8 @@ import json
 import pytest
 
 from edtrainer.data.answers.parser import AnswerParser
-from edtrainer.data.text.prompts import PromptEncoder, read_request
+from edtrainer.data.text.prompts import PromptEncoder
+from edtrainer.data.text.requests import read_request
 from edtrainer.data.text.tokenizer import load_tokenizer
 from edtrainer.inference.server.bodies import ChatBody
 from edtrainer.inference.server.constraints import Constraints

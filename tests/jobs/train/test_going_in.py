@@ -6,7 +6,7 @@ import transformers
 
 import edtrainer
 from edtrainer.config.commands.generate import ModelOptions
-from edtrainer.data.text.prompts import given_prompts
+from edtrainer.data.text.requests import given_prompts
 from edtrainer.inference.opening import OpenedModel
 from edtrainer.sharding.hosts import Hosts
 
