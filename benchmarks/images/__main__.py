@@ -12,9 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.jobs.timing import Measurement, measure
 from huggingface_hub import snapshot_download
 
+from benchmarks.jobs.timing import Measurement, measure
 from examples.receipts import make_receipts
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from edtrainer.config.data import IN_MEMORY
+from edtrainer.data.conversations.images import suggests_images
 from edtrainer.data.conversations.shapes import (
     candidates,
     dialects_of_table,
@@ -101,6 +102,7 @@ def _used(path: str, schema: Any, columns: Mapping[str, str]) -> list[str]:
         or may_have_bearing(name, columns)
         or fold(name) in wanted
         or _TURNS_OR_TOOLS.search(str(kind))
+        or (suggests_images(name) and str(kind).endswith("string"))
     ]
 
 
@@ -109,7 +111,7 @@ def _batch_records(
 ) -> Iterator[SourceRow]:
     used = _used(path, schema, columns)
     # So that they are reported as unused, and refused if they hold images that the model could see.
-    unread = {field.name: b"" if _FILES.search(str(field.type)) else "" for field in schema}
+    unread = {field.name: b"" if _holds_files(field) else "" for field in schema}
     # A stream's order follows from its records' sizes, so these count only the columns of the shapes.
     sized = [name for name in used if columns is EVERY_COLUMN or may_be_used(name, columns)]
     sized = sized or used  # A dialect's may be all that it has.
@@ -129,6 +131,12 @@ def _batch_records(
                 too_long = BadRow(f"it is longer than {MAX_ROW_CHARS:,} characters, the limit")
                 body = unread | fields if size <= MAX_ROW_CHARS else too_long
                 yield SourceRow(f"{path}, row {row}", body, size + sum(in_files.values()))
+
+
+def _holds_files(field: Any) -> bool:
+    return bool(_FILES.search(str(field.type))) or (
+        "binary" in str(field.type) and suggests_images(field.name)
+    )
 
 
 def _without_nulls(value: Any) -> Any:

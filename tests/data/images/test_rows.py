@@ -89,6 +89,12 @@ def test_tables_give_it_too(prepare, photo, tmp_path):
     inside = row | {"image": {"bytes": photo.read_bytes(), "path": "elsewhere.png"}}
     pq.write_table(pa.Table.from_pylist([inside]), tmp_path / "rows.parquet")
     check_is_the_one_example(prepare(tmp_path / "rows.parquet"))
+    for number, unread in enumerate(["a.png", photo.read_bytes()]):
+        pq.write_table(
+            pa.Table.from_pylist([row | {"photo": unread}]), table := tmp_path / f"{number}.parquet"
+        )
+        with pytest.raises(UserError, match="`photo` seems to hold an image"):
+            prepare(table)
 
 
 @pytest.mark.parametrize("suffix", ["bmp", "tiff"])
