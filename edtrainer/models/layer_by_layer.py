@@ -14,11 +14,10 @@ from edtrainer.models.tuning.tuning import in_layer
 from edtrainer.models.weights import Params, Weight
 
 Arrays = dict[str, np.ndarray]
-WINDOW_BYTES = 2 * 2**30
 
 
 def read_layers(
-    decoder: Decoder, read: Callable[[str, tuple[int, ...]], np.ndarray], window_bytes: int = WINDOW_BYTES
+    decoder: Decoder, read: Callable[[str, tuple[int, ...]], np.ndarray], window_bytes: int = 0
 ) -> Iterator[Arrays]:
     """Yield the arrays outside the decoder's layers, and then each layer's. The reads come in a fixed order.
 

@@ -36,8 +36,8 @@ def exported(tmp_path_factory):
     written = WrittenWeights(source.architecture, source.weights().tensor)
     for at in export_reads(source.architecture):
         written.read(*at)
-    # A window of one layer, where the export read all at once.
-    return out, proof, written, proof.trainer_logits(source.weights().tensor, window_bytes=1)
+    # All layers in one window, where the read-back takes one at a time.
+    return out, proof, written, proof.trainer_logits(source.weights().tensor, window_bytes=2**30)
 
 
 def change_json(name, **changes):

@@ -26,7 +26,7 @@ from edtrainer.io.hub import locate
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import Architecture
 from edtrainer.models.inputs import Images
-from edtrainer.models.layer_by_layer import WINDOW_BYTES, Arrays, logits_by_layer, read_layers
+from edtrainer.models.layer_by_layer import Arrays, logits_by_layer, read_layers
 from edtrainer.models.settings import read_json
 from edtrainer.models.tuning.tuning import Tuning
 
@@ -46,11 +46,11 @@ class Proof:
     chat: bool = False
     cache: Path | None = None
 
-    def trainer_arrays(self, read: ReadTensor, window_bytes: int = WINDOW_BYTES) -> Iterator[Arrays]:
+    def trainer_arrays(self, read: ReadTensor, window_bytes: int = 0) -> Iterator[Arrays]:
         """On several hosts, each must go through these, since each takes part in the reads."""
         return read_layers(self._decoder(self.tuning), read, window_bytes)
 
-    def trainer_logits(self, read: ReadTensor, window_bytes: int = WINDOW_BYTES) -> np.ndarray:
+    def trainer_logits(self, read: ReadTensor, window_bytes: int = 0) -> np.ndarray:
         arrays = self.trainer_arrays(read, window_bytes)
         return logits_by_layer(self._decoder(self.tuning), arrays, self.examples(), self._image())
 
