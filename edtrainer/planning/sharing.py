@@ -51,7 +51,7 @@ class Sharing:
         """Size a forest for so many rows. Room is computed whether it is used or not, and rows that find
         none cost another micro-batch. Only to hold one row does it pass the `limit`."""
         sizes = [cut.nodes for cuts in self._cut(rows, math.inf) for cut in cuts]
-        *usual, largest = np.quantile(sizes, [0.25, 0.5, 0.75, 1])
+        *usual, largest = np.quantile(sizes, [0.25, 0.5, 0.75, 1], method="higher")
         # The run has larger steps than a small sample does.
         largest = min(largest + (largest - usual[1]) / math.sqrt(len(sizes)), rows * self.row_nodes)
         wanted = (max(min(size, limit), self.row_nodes) for size in (*usual, largest))
