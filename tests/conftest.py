@@ -48,13 +48,17 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def kept_workers(request):
-    """Jobs in this process share their loader workers, except in the loader's own tests."""
-    from tests.reuse import kept_worker
+def kept_processes(request):
+    """Jobs in this process share their helper processes, except in those processes' own tests."""
+    from tests.reuse import KeptDescribing, kept_worker, make_room_for_programs
 
+    make_room_for_programs()
+    data_tests = Path(__file__).parent / "data"
     with pytest.MonkeyPatch.context() as patch:
-        if not request.path.is_relative_to(Path(__file__).parent / "data/loader"):
+        if not request.path.is_relative_to(data_tests / "loader"):
             patch.setattr("edtrainer.data.loader.client.WorkerProcess", kept_worker)
+        if request.path != data_tests / "text/test_tokenizer_and_command.py":
+            patch.setattr("edtrainer.data.text.tokenizer._start_describing", KeptDescribing)
         yield
 
 

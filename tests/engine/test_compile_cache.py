@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax._src.config import persistent_cache_min_compile_time_secs
 
 from edtrainer.engine.compile_cache import _CheckedCache
 from edtrainer.sharding.rules import by_batch
@@ -47,7 +46,7 @@ def test_a_damaged_entry_is_replaced_and_a_failed_write_leaves_no_file(tmp_path,
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_the_suite_itself_writes_no_sharded_program_to_its_cache(devices):
+def test_the_suite_itself_writes_no_sharded_program_to_its_cache(devices, monkeypatch):
     def files():
         return set(Path(jax.config.jax_compilation_cache_dir).glob("jit_own_program*"))
 
@@ -56,6 +55,6 @@ def test_the_suite_itself_writes_no_sharded_program_to_its_cache(devices):
 
     values = jax.device_put(np.arange(4.0), by_batch(mesh_of(dp=devices)))
     before = files()
-    with persistent_cache_min_compile_time_secs(0):
-        assert jax.jit(own_program)(values) == 6 * devices
+    monkeypatch.setattr("tests.reuse.SMALL_PROGRAM_S", 0)
+    assert jax.jit(own_program)(values) == 6 * devices
     assert len(files() - before) == (devices == 1)

@@ -66,6 +66,8 @@ def _end_if_frozen(process: subprocess.Popen[bytes], control: socket.socket) -> 
 
 
 class WorkerProcess:
+    module = "edtrainer.data.loader.worker"
+
     def __init__(self, number: int) -> None:
         self.number = number
         self._restarts = 0
@@ -76,7 +78,7 @@ class WorkerProcess:
         self._start()
 
     def _start(self) -> None:
-        started = self._parent_thread.submit(children.spawn, "edtrainer.data.loader.worker", _ENVIRONMENT)
+        started = self._parent_thread.submit(children.spawn, self.module, _ENVIRONMENT)
         self.process, self._control = started.result()
         threading.Thread(
             target=_end_if_frozen, args=started.result(), name="loader-watch", daemon=True
