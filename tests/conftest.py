@@ -21,6 +21,8 @@ os.environ.update(
     # PyTorch's and NumPy's threads spin while another test has the other core.
     OMP_NUM_THREADS="1",
 )
+# Otherwise each child process would compile edtrainer's sources again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Tracing makes millions of small objects, and by default a tenth of a job goes into collecting them.
 gc.set_threshold(100_000)
 # Under nohup, the runs that tests hang up on would ignore it too.
