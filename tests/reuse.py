@@ -40,10 +40,12 @@ def keep_compiled_programs(folder, patch):
         for oldest in list(programs)[:-limit]:
             programs.pop(oldest, None)
 
-    def get(key, *rest):
-        if program := small.pop(key, None):
+    def get(key, options, backend, devices, callbacks=()):
+        if callbacks:  # A loaded program would call those of the function that was compiled first.
+            program = read(key, options, backend, devices, callbacks)[0]
+        elif program := small.pop(key, None):
             keep(small, _SMALL_PROGRAMS_KEPT, key, program)
-        elif program := large.pop(key, None) or read(key, *rest)[0]:
+        elif program := large.pop(key, None) or read(key, options, backend, devices)[0]:
             keep(large, _LARGE_PROGRAMS_KEPT, key, program)
         asked_at[key] = time.monotonic()
         return program, 0

@@ -58,3 +58,10 @@ def test_the_suite_itself_writes_no_sharded_program_to_its_cache(devices, monkey
     monkeypatch.setattr("tests.reuse.SMALL_PROGRAM_S", 0)
     assert jax.jit(own_program)(values) == 6 * devices
     assert len(files() - before) == (devices == 1)
+
+
+def test_a_program_that_the_suite_keeps_calls_its_own_callback():
+    def calling(callback):
+        return jax.jit(lambda value: jax.pure_callback(callback, value, value))
+
+    assert [calling(callback)(np.float32(3)) for callback in (np.negative, np.square)] == [-3, 9]
