@@ -14,7 +14,7 @@ from edtrainer.io.terminal import forgiving
 from edtrainer.planning.chips import GPU_MEMORY_FRACTION
 
 _HUGE_PAGES = "glibc.malloc.hugetlb"
-_OBJECTS_PER_COLLECTION = 50_000
+_COLLECTIONS_PER_FULL_ONE = 200
 _USE_DEVICES = ("train", "sweep", "eval", "demo", "search", "generate", "chat", "serve", "plan")
 
 
@@ -73,8 +73,9 @@ def stop_cleanly(arguments: list[str]) -> None:
 
 def tune_process(arguments: list[str]) -> None:
     """Leaves alone the tuning that the user has set. May start the same command again in this process."""
-    # Imports and tracing make millions of objects that stay. By default, a tenth of a launch looks them over.
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    # Imports and tracing make millions of objects that stay, and each full collection goes through them all.
+    # Young ones stay frequent, since a cycle may hold an array on a device.
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
     if arguments[:1] == ["export"]:
         # The accelerators may belong to the very run whose checkpoint is being exported.
         os.environ["JAX_PLATFORMS"] = "cpu"
