@@ -7,6 +7,7 @@ import types
 import pytest
 
 from edtrainer.cli.main import main
+from edtrainer.data.loader.processes import WorkerProcess
 from edtrainer.jobs.doctor import checks, devices, disk, versions
 from edtrainer.jobs.doctor.devices import Accelerator
 from tests.exhaustive import exhaustive
@@ -82,6 +83,8 @@ def test_this_machine_is_healthy(monkeypatch, capsys):
 def test_a_broken_tensorflow_fails_the_round_trip(tmp_path, monkeypatch, capsys):
     (tmp_path / "tensorflow.py").write_text("raise ImportError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
+    # A worker that the tests keep has imported the real one.
+    monkeypatch.setattr("edtrainer.data.loader.client.WorkerProcess", WorkerProcess)
     monkeypatch.setattr(devices, "_PROBE", ON_THE_CPU)
     assert main(["doctor"]) == 1
     assert "fault   loader" in capsys.readouterr().out
