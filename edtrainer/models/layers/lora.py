@@ -47,7 +47,7 @@ class Lora:
 
     def _summed(self, weight: Any, arrays: Mapping[str, Any], name: str) -> Any:
         summed = arrays[f"{name}.lora_b"] @ arrays[f"{name}.lora_a"]
-        # In place, which halves the time of a merge in NumPy.
+        # In place, since NumPy would allocate a whole matrix for each operation.
         summed *= self.scale
         summed += weight.astype("float32", copy=False)
         return summed
