@@ -190,7 +190,7 @@ def load_tokenizer(
     if name == "bytes":
         return Tokenizer(name, saved_files=byte_files(), **byte_description())
     folder = locate(name, [*FILES, "config.json", PROCESSOR_TEMPLATE], option)
-    if not _has_vocabulary(folder):
+    if not has_vocabulary(folder):
         raise UserError(
             f"{option}: {name} has no tokenizer files (tokenizer.json).\n"
             "Pass --tokenizer with a Hub id or a folder that has them, or --tokenizer bytes."
@@ -210,7 +210,7 @@ def describing_ahead(name: str, cache: Path) -> Iterator[None]:
     path = None
     # `load_tokenizer` reports what is wrong.
     with contextlib.suppress(UserError, OSError):
-        if name != "bytes" and (folder := folder_at_hand(name)) and _has_vocabulary(folder):
+        if name != "bytes" and (folder := folder_at_hand(name)) and has_vocabulary(folder):
             content = _read_files(name, folder)
             wanted = _description_path(folder, content, cache)
             if not (os.path.exists(wanted) or wanted in _started or _as_byte_tokenizer(name, content)):
@@ -224,7 +224,7 @@ def describing_ahead(name: str, cache: Path) -> Iterator[None]:
                 unused.kill()
 
 
-def _has_vocabulary(folder: Path) -> bool:
+def has_vocabulary(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES)
 
 

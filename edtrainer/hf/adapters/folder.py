@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from edtrainer.data.text.tokenizer import has_vocabulary
 from edtrainer.data.text.tokenizer_files import VOCABULARY_FILES
 from edtrainer.hf.adapters.base import ADAPTER_BASE, AdapterBase
 from edtrainer.hf.adapters.config import ADAPTER_CONFIG
@@ -28,4 +29,4 @@ class AdapterFolder:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(any(self.weights.glob(pattern)) for pattern in VOCABULARY_FILES)
+        return has_vocabulary(self.weights)
