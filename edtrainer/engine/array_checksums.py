@@ -3,7 +3,8 @@
 Each is a sum of integers modulo 2^32, which no mesh or order of addition changes.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +25,21 @@ def array_checksums(tree: PyTree, with_places: bool = True) -> dict[str, int]:
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
     on_devices = {name: leaf for name, leaf in named.items() if not is_on_host(leaf)}
-    sums = jax.device_get(_sums(on_devices, with_places))
+    sums = jax.device_get(_compiled_sums()(on_devices, with_places))
     for name in sorted(named.keys() - sums.keys()):  # One at a time, since the devices may not hold them all.
-        sums[name] = int(_sums(fetched(named[name]), with_places))
+        sums[name] = int(_compiled_sums()(fetched(named[name]), with_places))
     return {name: int(sums[name]) for name in named}
 
 
-@partial(jax.jit, static_argnums=1)
+@cache
+def _compiled_sums() -> Callable[[PyTree, bool], PyTree]:
+    # On a CPU this pass keeps a sum from fusing: it would hold a copy of every leaf, and take far longer.
+    options = (
+        {"xla_disable_hlo_passes": "tree_reduction_rewriter"} if jax.default_backend() == "cpu" else None
+    )
+    return jax.jit(_sums, static_argnums=1, compiler_options=options)
+
+
 def _sums(tree: PyTree, with_places: bool) -> PyTree:
     words = jax.tree.map(_as_unsigned, tree)
     if not with_places:

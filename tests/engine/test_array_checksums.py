@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from edtrainer.engine.array_checksums import array_checksums
+from edtrainer.engine.array_checksums import _compiled_sums, array_checksums
 from edtrainer.engine.checkpoints import Checkpoints, read_progress, restore_params
 from edtrainer.engine.state import TrainState
 from edtrainer.io.errors import UserError
@@ -65,3 +65,8 @@ def test_a_checkpoint_of_format_1_is_still_verified(tmp_path):
     (checkpoint / "progress/metadata").write_text(json.dumps(progress))
     with pytest.raises(UserError, match="params/final_norm is not what was saved"):
         restore_params(checkpoint, wanted)
+
+
+def test_summing_makes_no_copy_of_the_arrays():
+    tree = {name: jax.ShapeDtypeStruct((8, 512, 512), "bfloat16") for name in "abc"}
+    assert _compiled_sums().lower(tree, True).compile().memory_analysis().temp_size_in_bytes < 512 * 512
