@@ -6,6 +6,7 @@ three matmuls with the head, where recomputing the logits would take four, and t
 is frozen. The divergence from a teacher goes the same way, with one more matmul for its logits.
 """
 
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from edtrainer.kernels.divergence import Divergence
@@ -29,6 +30,20 @@ _FLOAT16_WEIGHT = 128
 _CPU_FORWARD_CHUNK = 128
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TrainedRows:
+    """A frozen head in which a few tokens' rows train. Only they get a gradient, which saves a matmul."""
+
+    # With `rows` already in their places.
+    matrix: Float[Array, "vocab hidden"]
+    rows: Float[Array, "tokens hidden"]
+    tokens: tuple[int, ...] = field(metadata={"static": True})
+
+
+Head = Float[Array, "vocab hidden"] | TrainedRows
+
+
 def chunk_tokens(tokens: int, platform: str, remat: str | None = None) -> int:
     """Tokens per chunk. Each chunk also rewrites the head's gradient, which a fast chip hides only
     behind a large matmul. A step that recomputes nothing has memory to spare for a larger one."""
@@ -37,7 +52,7 @@ def chunk_tokens(tokens: int, platform: str, remat: str | None = None) -> int:
 
 def token_loss(
     hidden: Float[Array, "batch seq hidden"],
-    head: Float[Array, "vocab hidden"],
+    head: Head,
     targets: Int[Array, "batch seq"],
     weights: Float[Array, "batch seq"],
     mesh: Mesh,
@@ -58,7 +73,7 @@ def token_loss(
 
 def token_losses(
     hidden: Float[Array, "batch seq hidden"],
-    head: Float[Array, "vocab hidden"],
+    head: Head,
     targets: Int[Array, "batch seq"],
     mask: Float[Array, "batch seq"],
     mesh: Mesh,
@@ -76,7 +91,7 @@ def token_losses(
 
 def token_divergence(
     hidden: Float[Array, "batch seq hidden"],
-    head: Float[Array, "vocab hidden"],
+    head: Head,
     teacher: tuple[Float[Array, "batch seq their_hidden"], Float[Array, "their_vocab their_hidden"]],
     weights: Float[Array, "batch seq"],
     mesh: Mesh,
@@ -92,8 +107,14 @@ def token_divergence(
     The rows that only one of the heads has are padding, and are left out.
     """
     settings = _Settings(mesh, chunk, softcap, train_head, matmul_dtype, divergence=divergence)
-    vocab = min(len(head), len(teacher[1]))
-    return _summed(settings, hidden, head[:vocab], (teacher[0], teacher[1][:vocab]), weights)
+    theirs = teacher[1][: len(_matrix(head))]
+    own = _matrix(head)[: len(theirs)]
+    head = replace(head, matrix=own) if isinstance(head, TrainedRows) else own
+    return _summed(settings, hidden, head, (teacher[0], theirs), weights)
+
+
+def _matrix(head: Head) -> Array:
+    return head.matrix if isinstance(head, TrainedRows) else head
 
 
 class _Settings(NamedTuple):
@@ -109,12 +130,12 @@ class _Settings(NamedTuple):
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _summed(settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array) -> tuple:
+def _summed(settings: _Settings, hidden: Array, head: Head, targets: Array, weights: Array) -> tuple:
     per_token = _sharded(settings, hidden, head, targets, weights, with_gradients=False)[0]
     return tuple(jnp.sum(each * weights) for each in per_token)
 
 
-def _summed_forward(settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array) -> tuple:
+def _summed_forward(settings: _Settings, hidden: Array, head: Head, targets: Array, weights: Array) -> tuple:
     # The loss scale arrives only in the backward pass, after these gradients are made.
     unit = None
     if hidden.dtype == jnp.float16:
@@ -131,7 +152,7 @@ def _summed_backward(settings: _Settings, saved: tuple, scales: tuple) -> tuple:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _each(settings: _Settings, hidden: Array, head: Array, targets: Array, mask: Array) -> Array:
+def _each(settings: _Settings, hidden: Array, head: Head, targets: Array, mask: Array) -> Array:
     return _sharded(settings, hidden, head, targets, mask, with_gradients=False)[0][0]
 
 
@@ -150,11 +171,12 @@ _each.defvjp(_each_forward, _each_backward)
 
 
 def _sharded(
-    settings: _Settings, hidden: Array, head: Array, targets: Array, weights: Array, with_gradients: bool
+    settings: _Settings, hidden: Array, head: Head, targets: Array, weights: Array, with_gradients: bool
 ) -> tuple:
     """The tokens' (losses, hits, any z-loss), and the weighted loss's gradients, or None for each."""
     token_spec = compute_spec(("batch", "seq"), weights.shape, free_sizes(settings.mesh))
-    targets, *heads = (*targets, head) if settings.divergence else (targets, head)
+    few = head if isinstance(head, TrainedRows) else None
+    targets, *heads = (*targets, _matrix(head)) if settings.divergence else (targets, _matrix(head))
     head_specs = [weight_specs(("vocab", "hidden"), each.shape, settings.mesh) for each in heads]
     stored, used = head_specs[-1]
     token_axes, vocab_axes = mesh_axes(token_spec), mesh_axes(used)
@@ -174,20 +196,26 @@ def _sharded(
             token_axes,
             vocab_axes,
             with_gradients,
+            few.tokens if few else (),
         )
         if d_hidden is not None:
             d_hidden = lax.psum(d_hidden, vocab_axes).reshape(hidden.shape)
-        if d_head is not None:
+        if d_head is not None and few:
+            d_head = lax.psum(d_head, token_axes + vocab_axes).astype(few.rows.dtype)
+        elif d_head is not None:
             # Added up in float32 on each device, then sent in the compute type, as other gradients are.
             # But not in float16, since no loss scale would bring this sum into its range.
             if token_axes and hidden.dtype != jnp.float16:
                 d_head = d_head.astype(hidden.dtype)
-            d_head = scatter_sum(d_head, stored, used, token_axes).astype(head.dtype)
+            d_head = scatter_sum(d_head, stored, used, token_axes).astype(heads[-1].dtype)
         return tuple(each.reshape(weights.shape) for each in per_token), d_hidden, d_head
 
     given = token_spec, [specs[0] for specs in head_specs], token_spec, token_spec
-    run = on_each_device(on_device, settings.mesh, given, (token_spec, token_spec, stored))
-    return run(hidden, heads, targets, weights)
+    made = token_spec, token_spec, PartitionSpec() if few else stored
+    *others, d_head = on_each_device(on_device, settings.mesh, given, made)(hidden, heads, targets, weights)
+    if few and d_head is not None:
+        d_head = replace(few, matrix=None, rows=d_head)  # type: ignore[arg-type]
+    return *others, d_head
 
 
 def _cross_entropy(
@@ -231,6 +259,15 @@ def _online_softmax(logits: Array, is_target: Array) -> tuple[Array, Array, Arra
     return lax.reduce(each, (jnp.finfo(logits.dtype).min, *np.zeros(2, logits.dtype)), merged, (1,))
 
 
+def _own_columns(
+    values: Float[Array, "tokens vocab_part"], ids: tuple[int, ...], vocab_axes: tuple[str, ...]
+) -> Float[Array, "tokens ids"]:
+    """Return the columns of these ids, and 0 for those that another device has."""
+    part = values.shape[-1]
+    places = jnp.array(ids) - (lax.axis_index(vocab_axes) * part if vocab_axes else 0)
+    return jnp.where((places >= 0) & (places < part), values[:, places], 0)
+
+
 def _chunked(
     settings: _Settings,
     hidden: Float[Array, "tokens hidden"],
@@ -240,7 +277,9 @@ def _chunked(
     token_axes: tuple[str, ...],
     vocab_axes: tuple[str, ...],
     with_gradients: bool,
+    trained_tokens: tuple[int, ...],
 ) -> tuple:
+    """With `trained_tokens`, the head's gradient has only their rows."""
     tokens = len(hidden)
     on_cpu, on_gpu = (platform_of(settings.mesh) == each for each in ("cpu", "gpu"))
     chunk = min(settings.chunk, tokens)
@@ -254,6 +293,7 @@ def _chunked(
     multiply = cpu_matmul if on_cpu else einsum
     held = partial(cpu_operand, matmul_dtype=settings.matmul_dtype) if on_cpu else lambda array: array
     *their_head, head = map(held, heads)
+    gradient_shape = len(trained_tokens) or len(head), head.shape[1]
 
     def one_chunk(index: Array, carry: tuple) -> tuple:
         per_token, d_hidden, d_head = carry
@@ -278,6 +318,8 @@ def _chunked(
         d_hidden = lax.dynamic_update_slice_in_dim(d_hidden, d_part, index * chunk, 0)
         if d_head is None:
             return per_token, d_hidden, None
+        if trained_tokens:
+            d_logits = _own_columns(d_logits, trained_tokens, vocab_axes)
         if on_cpu:
             return per_token, d_hidden, d_head + multiply("dt,tv->dv", held(part.T), d_logits)
         return per_token, d_hidden, d_head + multiply("tv,td->vd", d_logits, part)
@@ -291,7 +333,7 @@ def _chunked(
             jnp.zeros(len(hidden), kind) for kind in ("float32", bool, "float32")[: 2 + bool(settings.z_loss)]
         ),
         jnp.zeros_like(hidden) if with_gradients else None,
-        jnp.zeros(head.shape[:: -1 if on_cpu else 1], jnp.float32)
+        jnp.zeros(gradient_shape[:: -1 if on_cpu else 1], jnp.float32)
         if with_gradients and settings.train_head
         else None,
     )

@@ -22,6 +22,7 @@ from jaxtyping import Array, Float
 
 from edtrainer.engine.terms import WeightedSum
 from edtrainer.kernels.choice import Kernels
+from edtrainer.kernels.cross_entropy import Head, TrainedRows
 from edtrainer.kernels.embedding import look_up
 from edtrainer.kernels.softcap import capped
 from edtrainer.models.config import DecoderConfig
@@ -207,6 +208,13 @@ class Decoder:
         if f"{name}.rows" in params:
             head = with_token_rows(head, jnp.arange(len(head)), self.tuning.tokens, params[f"{name}.rows"])
         return head
+
+    def loss_head(self, params: Params) -> Head:
+        """Return the head as the fused losses take it."""
+        name, matrix = self.config.head_name, self.head_matrix(params)
+        if [each for each in self.trained if stands_for(each) == name] != [f"{name}.rows"]:
+            return matrix
+        return TrainedRows(jax.lax.stop_gradient(matrix), params[f"{name}.rows"], self.tuning.tokens)
 
     def logits(self, params: Params, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
         head = self.head_matrix(params).astype(self.dtype)

@@ -27,15 +27,16 @@ def mtp_terms(
     mtp = decoder.config.mtp
     assert mtp
     weights = batch["weights"] * follows(batch["segments"])
-    head, matmul_dtype = decoder.head_matrix(params), decoder.kernels.matmul_dtype
+    matmul_dtype = decoder.kernels.matmul_dtype
     how = weights, decoder.mesh, chunk_tokens(weights.size, platform_of(decoder.mesh), decoder.remat), None
     if mtp.joint:
+        head = decoder.loss_head(params)
         total, hits = token_loss(drafted, head, batch["targets"], *how, decoder.trains_head, matmul_dtype)
     else:
-        hidden, head = lax.stop_gradient((hidden, head))
+        hidden, matrix = lax.stop_gradient((hidden, decoder.head_matrix(params)))
         forward_kl = Divergence(0.0, 1.0, None)
         total, hits = token_divergence(
-            drafted, head, (hidden, head), *how, False, matmul_dtype, divergence=forward_kl
+            drafted, matrix, (hidden, matrix), *how, False, matmul_dtype, divergence=forward_kl
         )
     count = weights.sum()
     loss = WeightedSum(total, count)

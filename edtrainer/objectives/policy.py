@@ -203,7 +203,7 @@ class Policy:
             softcap = softcap and softcap / temperature
         settings = softcap, decoder.trains_head, decoder.kernels.matmul_dtype
         return kernel(
-            hidden, decoder.head_matrix(self.params), targets, weights, decoder.mesh, chunk, *settings
+            hidden, decoder.loss_head(self.params), targets, weights, decoder.mesh, chunk, *settings
         )
 
 

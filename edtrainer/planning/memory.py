@@ -20,6 +20,7 @@ from edtrainer.models.layers.interface import Layer
 from edtrainer.models.layers.stateful import Recurrent
 from edtrainer.models.pipeline import WITHIN_A_STAGE
 from edtrainer.models.remat import OFFLOADING, TILED, tile_count
+from edtrainer.models.tuning.tuning import stands_for
 from edtrainer.models.weights import Weight, working_dtypes
 from edtrainer.planning.chips import GIB, Chip
 from edtrainer.planning.generation import Generation
@@ -100,7 +101,9 @@ def _estimate(work: Workload, layout: Layout, chip: Chip) -> tuple[Memory, int]:
     logits = 8 * chunk_tokens(tokens, platform, layout.remat) * head // config.width
     # A frozen head that needs neither gathering nor casting is read in place.
     in_place = table.dtype == work.dtype and _stored(table, sizes) == value * head
-    loss = logits + (4 + value if work.trained_head else 0 if in_place else value) * head
+    loss = logits + (0 if in_place and not work.trained_head else value) * head
+    if any(stands_for(name) == config.head_name and not name.endswith(".rows") for name in work.trained):
+        loss += 4 * head  # Its gradient.
     forward = 4 * head + logits
     if teacher := work.teacher:
         # Its layers run first, and leave their last hidden states. Its head and logits are live in the loss.

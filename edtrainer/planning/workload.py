@@ -162,7 +162,7 @@ class Workload:
     def trained_head(self) -> int:
         """How many of the head's weights train."""
         name = self.config.head_name
-        if {f"{name}.rows", f"{name}.lora_a"} & self.trained.keys():  # Their gradient is from the whole's.
+        if f"{name}.lora_a" in self.trained:  # Its gradient is from the whole's.
             return self.weights[name].size
         return sum(weight.size for key, weight in self.trained.items() if stands_for(key) == name)
 

@@ -122,6 +122,23 @@ def test_few_products_and_never_all_the_logits(loss, train_head, products):
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * 512 * 4000 * 4 / 4
 
 
+@pytest.mark.parametrize("loss", [token_loss, summed_afterwards])
+@pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "sp": 2, "tp": 2}])
+def test_a_few_trained_rows_get_their_gradient_with_none_made_for_the_rest(loss, sizes):
+    hidden, head, targets, weights = inputs(0, 0.6)
+    tokens = 0, 24, 25, 49
+    targets[:, ::4] = 25
+
+    def fast(hidden, rows):
+        few = cross_entropy.TrainedRows(head, rows, tokens)
+        return 0.3 * loss(hidden, few, targets, weights, mesh_of(**sizes), 7, 3.0)
+
+    lowered = jax.jit(jax.value_and_grad(fast, (0, 1))).lower(hidden, head[tokens, :])
+    value, (d_hidden, d_head) = with_gradients(plain_loss, 3.0)(hidden, head, targets, weights)
+    assert_same(lowered.compile()(hidden, head[tokens, :]), (value, (d_hidden, d_head[tokens, :])))
+    assert not re.search(r"dot_general.*-> tensor<16x(50|25)x", lowered.as_text())
+
+
 def test_tokens_that_are_not_targets_never_meet_the_head():
     hidden, head, targets, weights = inputs(0, 0.0)
     weights[1, :14] = 1
