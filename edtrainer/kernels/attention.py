@@ -10,13 +10,13 @@ from jaxtyping import Array, Float
 
 from edtrainer.kernels.blockwise import blockwise_attention
 from edtrainer.kernels.masks import Lookahead, Packing
-from edtrainer.sharding.mesh import free_sizes, platform_of
+from edtrainer.sharding.mesh import free_sizes
 from edtrainer.sharding.rules import compute_spec, on_each_device
 
 # (query, key, value, packing, window, softcap, sinks) -> output, as `reference_attention`.
 Kernel = Callable[..., Array]
-# An accelerator waits for each round of a loop, so it wants few and large ones.
-_LOOKAHEAD_BLOCKS = {"gpu": 512, "tpu": 512}
+# An image's patches all see each other, so smaller blocks would skip little, in slower matmuls.
+_LOOKAHEAD_BLOCK = 512
 
 
 def attend(
@@ -32,7 +32,7 @@ def attend(
 ) -> Float[Array, "batch seq heads value_dim"]:
     """The fused kernels are all causal, so a `Lookahead` goes to the blockwise one in place of `kernel`."""
     if isinstance(packing, Lookahead):
-        kernel = partial(blockwise_attention, block=_LOOKAHEAD_BLOCKS.get(platform_of(mesh)))
+        kernel = partial(blockwise_attention, block=_LOOKAHEAD_BLOCK)
 
     def bound(
         query: Array, key: Array, value: Array, packing: Packing | Lookahead, sinks: Array | None
