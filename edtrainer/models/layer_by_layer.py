@@ -53,7 +53,12 @@ def logits_by_layer(
     images: Images | None = None,
 ) -> Float[np.ndarray, "batch seq vocab"]:
     """Return the logits after each token. `arrays` come from `read_layers`."""
-    put = partial(jax.device_put, device=NamedSharding(decoder.mesh, PartitionSpec()))
+    device = NamedSharding(decoder.mesh, PartitionSpec())
+
+    def put(read: Arrays) -> Params:
+        """One at a time, so that no two copies of them all are held."""
+        return {name: jax.device_put(read.pop(name), device).block_until_ready() for name in list(read)}
+
     outer = put(next(arrays))
     positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
     inputs = Inputs(tokens, np.ones_like(tokens), positions, images=images)  # type: ignore[arg-type]

@@ -4,9 +4,8 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from edtrainer.hf.weights.loading import Tensors, Unread
 from edtrainer.hf.weights.naming import Files, Index, Naming, ReadTensor
 from edtrainer.hf.weights.remote_tensors import RemoteSafetensors
 from edtrainer.hf.weights.tensor_files import INDEX_FILE, SINGLE_FILE, Safetensors, unread
+from edtrainer.hf.weights.tensor_writer import METADATA, write_tensors
 from edtrainer.io.errors import RunFailed
 from edtrainer.io.folders import write_files
 from edtrainer.io.paths import is_local
@@ -132,6 +132,36 @@ def _write_tensors(
     Every host reads each of the `own` tensors, and host 0 alone the `carried` ones.
     """
     tensors = own | carried
+    groups = _in_files(tensors, file_bytes)
+    weight_map, sizes = dict[str, str](), list[int]()
+
+    def read(names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
+        for name in names:
+            sizes.append((tensor := tensors[name].read()).nbytes)
+            yield name, tensor
+
+    writers = 1 if is_local(folder) else hosts.count
+    # Uploads run in a thread, so that this host takes part in the reads for the others' files meanwhile.
+    with ThreadPoolExecutor(1) as thread:
+        uploaded = thread.submit(lambda: None)
+        for number, group in enumerate(groups):
+            part = f"-{number + 1:05}-of-{len(groups):05}" if len(groups) > 1 else ""
+            path = folder / f"{stem}{part}.safetensors"
+            weight_map |= dict.fromkeys(group, path.name)
+            if hosts.index != (0 if carried.keys() & group else number % writers):
+                for _ in read(name for name in group if name not in carried):
+                    pass
+            elif is_local(path):
+                write_tensors(path, {name: tensors[name].shape for name in group}, read(group))
+            else:
+                uploaded.result()
+                uploaded = thread.submit(_upload, path, dict(read(group)))
+        uploaded.result()
+    hosts.gather()
+    return {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
+
+
+def _in_files(tensors: Tensors, file_bytes: int) -> list[list[str]]:
     groups: list[list[str]] = []
     room = 0
     for name, tensor in tensors.items():
@@ -140,41 +170,11 @@ def _write_tensors(
             room = file_bytes
         groups[-1].append(name)
         room -= size
-    weight_map = dict[str, str]()
-    total = 0
-    writers = 1 if is_local(folder) else hosts.count
-    # In a thread, so that this host takes part in the reads for the others' files meanwhile.
-    with ThreadPoolExecutor(1) as thread:
-        written = thread.submit(lambda: None)
-        for number, group in enumerate(groups):
-            part = f"-{number + 1:05}-of-{len(groups):05}" if len(groups) > 1 else ""
-            file_name = f"{stem}{part}.safetensors"
-            if is_own := hosts.index == (0 if carried.keys() & group else number % writers):
-                written.result()
-            arrays = {name: tensors[name].read() for name in group if is_own or name not in carried}
-            total += sum(array.nbytes for array in arrays.values())
-            if is_own:
-                written = thread.submit(_write_file, folder / file_name, arrays)
-            weight_map |= dict.fromkeys(group, file_name)
-            del arrays
-        written.result()
-    hosts.gather()
-    return {"metadata": {"total_size": total}, "weight_map": weight_map}
+    return groups
 
 
-def _write_file(path: Path, arrays: dict[str, np.ndarray]) -> None:
-    metadata = {"format": "pt"}
-    if not is_local(path):
-        path.write_bytes(safetensors.numpy.save(arrays, metadata))  # This makes two copies of them.
-        return
-    path.touch()
-    usual_mode = path.stat().st_mode
-    try:
-        safetensors.numpy.save_file(arrays, path, metadata)
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from error
-    with suppress(OSError):  # The library makes the file private. Some file systems have no modes.
-        path.chmod(usual_mode)
+def _upload(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    path.write_bytes(safetensors.numpy.save(arrays, METADATA))  # This makes two copies of them.
 
 
 def json_bytes(values: Mapping[str, Any]) -> bytes:

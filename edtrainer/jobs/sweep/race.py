@@ -91,7 +91,9 @@ class Race:
         )
         same_start = self._folder.of(self._first) if starts_alike else None
         had_diverged = ranking.has_diverged(self._history(contender))
-        leg = Leg(share, same_start, describes=self._is_first_leg, trains=not had_diverged)
+        leg = Leg(
+            share, same_start, describes=self._is_first_leg, trains=not had_diverged, shares_loader=True
+        )
         step = float("inf")
         try:
             with open_run(RunFolder, request.options, request.options.hosts) as run:

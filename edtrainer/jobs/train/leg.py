@@ -22,6 +22,8 @@ class Leg:
     describes: bool = True
     # If not, the launch only checks that the folder holds this run.
     trains: bool = True
+    # Whether other legs will use the same loader.
+    shares_loader: bool = False
 
     def last_step(self, setup: Setup) -> int:
         options, start, steps = setup.options, setup.record.start_step, setup.record.steps

@@ -164,6 +164,8 @@ class Training:
             run.say(f"exporting the mean of steps {listed(steps)}")
             params = mean_params(params, [run.folder.checkpoints / str(step) for step in steps[:-1]])
             evaluation.write_average(state._replace(params=params), steps)
+        if not self.leg.shares_loader:
+            self.loader.close()  # The export can use its workers' memory.
         arrays = evaluation.frozen.weights | params
         export_run(self.setup, run.folder, run.hosts, arrays, self.config_files)
         if run.hosts.is_leader:
