@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
@@ -107,10 +108,19 @@ def _write_model(
     architecture, beside = source.architecture, source.config_files(tokenizer)
     written = WrittenWeights(architecture, weights.tensor, dtype)
     carried = with_mtp_as(dtype, architecture, weights.carried())
-    with replacing_files(out) as folder:
-        write_model(folder, architecture, beside, written.read, dtype, carried=carried)
-    with describing_ahead(str(out), default_cache_path()):
+    with _describing_meanwhile(beside):
+        with replacing_files(out) as folder:
+            write_model(folder, architecture, beside, written.read, dtype, carried=carried)
         return _read_back(out, weights, written, tokenizer)
+
+
+@contextlib.contextmanager
+def _describing_meanwhile(files: dict[str, bytes]) -> Iterator[None]:
+    """The read-back needs transformers' word on these tokenizer files, which takes seconds to get."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_files(Path(scratch), files)
+        with describing_ahead(scratch, default_cache_path()):
+            yield
 
 
 def _read_back(out: Path, weights: WeightSource, written: WrittenWeights, tokenizer: Tokenizer | None) -> str:
