@@ -31,10 +31,9 @@ def compare_training(model: str, receipts: int, side: int, trl: str, work: Path)
     _show("edtrainer", ours, EPOCHS * receipts)
     # TRL gets as many steps as our defaults took.
     batch_size = round(EPOCHS * receipts / len(ours.tokens))
-    for dtype in "bfloat16", "float32":
-        own = "--side", side, "--batch-size", batch_size, "--dtype", dtype, "--out", work / dtype / "out"
-        theirs = measure([trl, Path(__file__).with_name("trl_job.py"), *job, *own], work / dtype)
-        _show(f"TRL, {dtype}", theirs, EPOCHS * receipts)
+    own = "--side", side, "--batch-size", batch_size, "--out", work / "trl/out"
+    theirs = measure([trl, Path(__file__).with_name("trl_job.py"), *job, *own], work / "trl")
+    _show("TRL", theirs, EPOCHS * receipts)
     lines = map(json.loads, (work / "ours/out/metrics.jsonl").read_text().splitlines())
     steps = [line for line in lines if line["kind"] == "train"]
     waited, whole = (sum(step[name] for step in steps) for name in ("data_wait_s", "step_time_s"))

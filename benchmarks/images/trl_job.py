@@ -1,4 +1,4 @@
-"""The receipts in TRL, with a frozen tower, adapters on the language model and no recomputation."""
+"""The receipts in TRL at its fastest and smallest: bfloat16 weights, a frozen tower and no recomputation."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl import SFTConfig, SFTTrainer
 
 parser = argparse.ArgumentParser()
-for name in "model", "data", "out", "dtype":
+for name in "model", "data", "out":
     parser.add_argument(f"--{name}", required=True)
 for name in "epochs", "side", "batch-size":
     parser.add_argument(f"--{name}", type=int, required=True)
@@ -28,13 +28,13 @@ rows = [
     for row in map(json.loads, data.read_text().splitlines())
 ]
 trainer = SFTTrainer(
-    AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=getattr(torch, arguments.dtype)),
+    AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=torch.bfloat16),
     args=SFTConfig(
         arguments.out,
         num_train_epochs=arguments.epochs,
         per_device_train_batch_size=arguments.batch_size,
         max_length=None,
-        bf16=arguments.dtype == "bfloat16",
+        bf16=True,
         gradient_checkpointing=False,
         use_cpu=True,
         report_to="none",
