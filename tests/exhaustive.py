@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-exhaustive = pytest.mark.skipif(not os.environ.get("ALL_TESTS"), reason="set ALL_TESTS=1")
+ALL_TESTS = bool(os.environ.get("ALL_TESTS"))
+exhaustive = pytest.mark.skipif(not ALL_TESTS, reason="set ALL_TESTS=1")
 
 
 def exhaustive_case(*values, **keywords):
