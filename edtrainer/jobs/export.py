@@ -117,10 +117,12 @@ def _write_model(
 @contextlib.contextmanager
 def _describing_meanwhile(files: dict[str, bytes]) -> Iterator[None]:
     """The read-back needs transformers' word on these tokenizer files, which takes seconds to get."""
-    with tempfile.TemporaryDirectory() as scratch:
-        write_files(Path(scratch), files)
-        with describing_ahead(scratch, default_cache_path()):
-            yield
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # It only saves time.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            write_files(Path(scratch), files)
+            stack.enter_context(describing_ahead(scratch, default_cache_path()))
+        yield
 
 
 def _read_back(out: Path, weights: WeightSource, written: WrittenWeights, tokenizer: Tokenizer | None) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from safetensors import TensorSpec
 
+from edtrainer.io.files import renamed_when_whole
+
 METADATA = {"format": "pt"}
 # PyTorch maps a tensor only from a multiple of its type's size, and no type is wider than this.
 _ALIGNMENT = 8
@@ -21,7 +23,7 @@ def write_tensors(
     room = len(_header(longest))
     room += -room % _ALIGNMENT
     entries = {}
-    with path.open("wb") as file:
+    with renamed_when_whole(path) as partial, partial.open("wb") as file:
         start = file.seek(8 + room)
         for name, tensor in _aligned(tensors):
             code = TensorSpec(dtype=tensor.dtype.name, shape=[0], data_ptr=0, data_len=0).dtype
