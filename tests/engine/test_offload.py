@@ -63,6 +63,7 @@ def test_offloading_changes_no_weight_and_skips_a_bad_step():
         assert np.abs(weight - plain.params[name]).mean() < 2e-6, name
 
 
+@pytest.mark.slow
 def test_int8_state_is_widened_a_weight_at_a_time_with_the_same_result(monkeypatch):
     config = architecture(hidden_size=128, intermediate_size=1024, num_hidden_layers=8).config
     decoder, rule = Decoder(config, mesh_of(), remat="full"), UpdateRule(lr=1e-4, state_dtype="int8")

@@ -12,6 +12,7 @@ import yaml
 import edtrainer
 from edtrainer.data.sources.hub_listing import no_side_calls
 from tests.devices import jobs_on
+from tests.exhaustive import exhaustive
 from tests.helpers import records, write_rows, write_weights
 
 pytestmark = pytest.mark.reference
@@ -94,6 +95,7 @@ def assert_same_responses(ours, theirs):
     assert rolled == pytest.approx(wanted_rolled, abs=1e-4, rel=1e-5)
 
 
+@exhaustive
 def test_smollm2_gives_the_harness_what_its_hf_model_does(tmp_path, monkeypatch):
     from huggingface_hub import snapshot_download
 

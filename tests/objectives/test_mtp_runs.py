@@ -39,6 +39,7 @@ def job(tmp_path_factory):
     return {"data": data, "tokenizer": "bytes", "batch_size": 8, "seq_len": 32, "optimizer": optimizer}
 
 
+@pytest.mark.slow
 def test_a_tuned_module_agrees_with_its_model_more_often_than_the_untouched_one(job, tmp_path):
     def train(name, **options):
         return edtrainer.train(**job | options, out=tmp_path / name)

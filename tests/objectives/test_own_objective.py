@@ -18,6 +18,7 @@ from edtrainer.models.decoder import Decoder
 from edtrainer.models.weights import abstract_params
 from edtrainer.objectives.frozen import Frozen
 from edtrainer.objectives.registry import find_objective, row_spec
+from tests.exhaustive import exhaustive
 from tests.helpers import architecture, mesh_of, records, text_rows, write_rows, write_weights
 
 EXAMPLE = Path(__file__).parents[2] / "examples/objective/weighted.py"
@@ -150,6 +151,7 @@ def weighted_loss(folder, rows):
     return (losses * weights).sum() / weights.sum()
 
 
+@exhaustive
 @pytest.mark.slow
 def test_the_example_trains_lora_on_several_devices_resumes_and_exports(tmp_path):
     assert len(EXAMPLE.read_text().splitlines()) < 40

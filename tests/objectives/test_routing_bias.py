@@ -57,6 +57,7 @@ def test_it_moves_alike_on_any_mesh_and_micro_batches():
     np.testing.assert_equal(after_a_step(mesh_of(dp=2, ep=2), 2), (choices, moves))
 
 
+@pytest.mark.slow
 def test_pretraining_moves_it_by_default_and_a_model_without_one_refuses_a_rate(tmp_path):
     job = {
         "init": "random",

@@ -49,6 +49,7 @@ def tool_processes():
     return {each.pid for each in children if "edtrainer.inference.agents.fork_server" in each.cmdline()}
 
 
+@pytest.mark.slow
 def test_a_run_logs_its_calls_shows_its_episodes_and_is_measured_with_its_tools(options, tmp_path, capsys):
     others = tool_processes()
     rewards = [*options["rewards"], f"{CODE}:weighted(2)", f"{CODE}:weighted(1, role='assistant')"]

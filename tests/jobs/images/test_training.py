@@ -22,6 +22,7 @@ def options(model, tmp_path):
     return {"model": model, "cache_dir": tmp_path / "cache", **LORA}
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_look_and_the_tower_runs_once_on_each_image(
     options, tmp_path, through_tower, capsys
 ):

@@ -198,6 +198,7 @@ def test_an_adapter_on_a_checkpoint_outlives_it_and_so_does_an_export_beside_it(
     assert loss_of(beside, inputs) == pytest.approx(records(tuned.out, "baseline")[0]["loss"], abs=1e-5)
 
 
+@exhaustive
 @pytest.mark.slow
 def test_a_run_in_a_bucket_leaves_an_export_among_its_checkpoints(inputs):
     run, export = "gs://bucket/run", "run/checkpoints/step-1-hf"

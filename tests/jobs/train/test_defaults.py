@@ -43,6 +43,7 @@ def first(job, tmp_path_factory):
         return edtrainer.train(**job, out=tmp_path_factory.mktemp("runs") / "first")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("eight_devices")
 def test_eight_devices_leave_little_data_its_steps(first, job, tmp_path):
     config = config_of(first.out)
@@ -77,6 +78,7 @@ def test_a_fork_onto_new_data_gets_rows_and_a_schedule_that_fit_it(first, tmp_pa
     assert edtrainer.train(**call).steps == fork.steps
 
 
+@pytest.mark.slow
 def test_a_fork_on_the_same_data_keeps_its_steps_beside_longer_held_out_rows(job, tmp_path):
     pairs = [{"prompt": row["prompt"], "chosen": "ok", "rejected": "no"} for row in chats(24)]
     data = write_rows(tmp_path / "pairs.jsonl", pairs)
@@ -132,6 +134,7 @@ def test_the_best_step_stays_exported_when_best_is_left_out(options, tmp_path):
     assert edtrainer.train(**own | {"checkpoint": {}, "steps": 9}, out=tmp_path).model_step == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["dpo", "kto"])
 def test_preferences_teach_a_base_model_to_stop_at_a_marker_that_was_no_token(tmp_path, objective):
     (tmp_path / "chatml.jinja").write_text(CHATML)

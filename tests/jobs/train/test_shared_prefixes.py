@@ -5,6 +5,7 @@ import json
 import pytest
 
 import edtrainer
+from tests.exhaustive import exhaustive
 from tests.helpers import records, text_rows, write_rows, write_weights
 from tests.processes import ended, hosts_running
 from tests.rl.task import ROWS, task_options
@@ -69,6 +70,7 @@ def test_a_stream_is_merged(job, tmp_path):
     train_both(job | {"streaming": True, "loader": {"lanes": 2}}, tmp_path)
 
 
+@exhaustive
 @pytest.mark.slow
 @pytest.mark.usefixtures("one_device")
 def test_longer_held_out_rows_keep_the_batches_that_ktos_estimate_depends_on(job, tmp_path):
@@ -81,6 +83,7 @@ def test_longer_held_out_rows_keep_the_batches_that_ktos_estimate_depends_on(job
     train_both(job | data | {"objective": "kto"}, tmp_path)
 
 
+@exhaustive
 @pytest.mark.slow
 def test_hosts_whose_rows_share_unequally_keep_in_step_and_a_resume_may_stop_merging(job, tmp_path):
     unlike = [{"prompt": row["text"][::-1], "completion": "yes"} for row in text_rows(30, seed=1)]

@@ -9,6 +9,7 @@ from edtrainer.config.update_rule import UpdateRule
 from edtrainer.jobs.stages.schedule import misfit
 from edtrainer.jobs.train.callbacks import load_callbacks
 from edtrainer.runs.folder import RunFolder
+from tests.exhaustive import exhaustive
 from tests.helpers import records, write_rows
 from tests.jobs.train.test_fork import column
 from tests.processes import as_flags, ended, hosts_running
@@ -93,6 +94,7 @@ class Broken:
 """
 
 
+@exhaustive
 @pytest.mark.slow
 def test_what_one_host_asks_for_all_hosts_do(options, finished, tmp_path):
     (tmp_path / "watch.py").write_text(WATCH)

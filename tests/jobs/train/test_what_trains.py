@@ -10,6 +10,7 @@ import edtrainer
 from edtrainer.hf.weights.units import unfrozen
 from edtrainer.io.errors import UserError
 from tests.devices import jobs_on
+from tests.exhaustive import exhaustive
 from tests.helpers import architecture, records
 
 
@@ -36,6 +37,7 @@ def test_frozen_weights_stay_and_have_no_state(tuning, tmp_path):
     np.testing.assert_equal(weights_in(tmp_path / "again"), weights_in(run.model))
 
 
+@exhaustive
 @pytest.mark.slow
 def test_dora_with_whole_modules_and_new_tokens_starts_as_the_model_resumes_and_trains_on(tuning, tmp_path):
     saved = ["embed_tokens", "lm_head", "layers.1.mlp"]

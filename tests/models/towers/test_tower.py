@@ -19,6 +19,7 @@ from edtrainer.kernels.masks import Tree
 from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
 from edtrainer.models.inputs import Inputs
+from tests.exhaustive import exhaustive
 from tests.helpers import mesh_of, noisy_params
 from tests.models.towers.rows import Document, document, packed
 from tests.models.towers.tiny import CONFIGS, processor_of, write_tiny
@@ -55,6 +56,7 @@ def test_answers_that_share_an_image_in_a_tree_get_what_they_would_alone(name):
     np.testing.assert_allclose(found[first : len(depths)], expected[1, depths[first:]], atol=1e-4)
 
 
+@exhaustive
 @pytest.mark.slow
 def test_a_pipeline_gives_the_gradients_of_one_device():
     processor, config = processor_of("qwen3_vl"), config_of("qwen3_vl")
