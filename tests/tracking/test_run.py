@@ -133,7 +133,11 @@ def test_a_real_run_names_a_loader_that_was_slowed_on_purpose(tmp_path):
     snapshot = json.loads(edtrainer_process("monitor", tmp_path / "run", "--json").stdout)
     assert (snapshot["state"], snapshot["saved_step"]) == ("finished", 20)
     assert snapshot["seconds"]["data wait"] > snapshot["seconds"]["step"]
-    assert [process["name"] for process in snapshot["hosts"]["0"]["processes"]] == ["trainer", "loader 0"]
+    # The workers end before the export.
+    seen = [
+        [process["name"] for process in line["processes"]] for line in lines(tmp_path / "run", "resources")
+    ]
+    assert ["trainer", "loader 0"] in seen and seen[-1] == ["trainer"]
 
 
 @pytest.mark.parametrize("rows", [[2, 2, 2, 2], [2, 2, 3, 3]])
