@@ -10,3 +10,9 @@ exhaustive = pytest.mark.skipif(not ALL_TESTS, reason="set ALL_TESTS=1")
 
 def exhaustive_case(*values, **keywords):
     return pytest.param(*values, marks=[pytest.mark.slow, exhaustive], **keywords)
+
+
+def exhaustive_if(condition):
+    """For cases that a fixture shares with quicker tests."""
+    if condition and not ALL_TESTS:
+        pytest.skip(exhaustive.kwargs["reason"])

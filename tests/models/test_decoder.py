@@ -10,6 +10,7 @@ from edtrainer.models.decoder import Decoder
 from edtrainer.models.families import read_architecture
 from edtrainer.models.inputs import Inputs
 from edtrainer.models.settings import read_json
+from tests.exhaustive import exhaustive_case
 from tests.helpers import TINY, architecture, mesh_of, noisy_params, packed_batch
 from tests.kernels.forests import path_to, random_depths
 from tests.models.families import FAMILIES
@@ -65,7 +66,8 @@ def slow(family, remat="none", **sizes):
         pytest.param("qwen3_5_moe_text", "tiled", {"fsdp": 2, "sp": 2}, id="qwen3_5_moe_text"),
         slow("gemma2", tp=2, sp=2),
         slow("lfm2", sp=2),
-        *map(slow, ["gpt2", "gpt_oss", "glm4_moe_lite", "nemotron_h", "gemma4", "qwen4"]),
+        *map(slow, ["gpt2", "glm4_moe_lite", "nemotron_h"]),
+        *(exhaustive_case(name, "none", {}, id=name) for name in ["gpt_oss", "gemma4", "qwen4"]),
     ],
 )
 def test_a_tree_gives_the_hidden_states_balance_and_gradients_of_its_examples_packed(family, remat, sizes):

@@ -28,7 +28,7 @@ from edtrainer.objectives.policy import Policy
 from edtrainer.planning.layouts import mesh_problem
 from edtrainer.planning.workload import Workload
 from edtrainer.sharding.mesh import AXES
-from tests.exhaustive import exhaustive_case
+from tests.exhaustive import exhaustive_case, exhaustive_if
 from tests.helpers import mesh_of
 from tests.models.families import EVERY_BLOCK, FAMILIES, PLAIN, RELATIVES, auto_class, transformers_model
 
@@ -192,6 +192,7 @@ def test_an_adapter_and_qlora_match_peft_on_the_same_weights(tiny, tmp_path):
     import peft
     import torch
 
+    exhaustive_if(tiny.name in {"gemma4", "nemotron_h", "qwen4", "qwen3_next", "olmo_hybrid", "lfm3"})
     architecture, mesh, random = tiny.source.architecture, mesh_of(), np.random.default_rng(0)
     config = architecture.config
     routed = ["experts", adaptable(architecture)["router"]] if "router" in architecture.weights else []

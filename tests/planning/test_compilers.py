@@ -21,6 +21,7 @@ from edtrainer.planning.compiling import compile_apart
 from edtrainer.planning.memory import estimate_memory
 from edtrainer.planning.workload import Layout, Workload
 from edtrainer.sharding.mesh import AXES
+from tests.exhaustive import exhaustive_case
 from tests.helpers import architecture
 from tests.planning.test_tpu_lowering import RECIPES
 
@@ -144,9 +145,9 @@ def test_the_widest_h100_tiles_take_a_soft_cap_and_remat_does_not_repeat_them(co
     ("topology", "settings", "dtype"),
     [
         ("a100", {"head_dim": 64} | MIXTURE, "bfloat16"),
-        ("rtx3090", {"head_dim": 128}, "bfloat16"),
+        exhaustive_case("rtx3090", {"head_dim": 128}, "bfloat16"),
         ("l4", GEMMA | {"head_dim": 256}, "bfloat16"),
-        ("rtx4090", {"head_dim": 128}, "float32"),
+        exhaustive_case("rtx4090", {"head_dim": 128}, "float32"),
         ("b200", LATENT, "bfloat16"),
     ],
 )
