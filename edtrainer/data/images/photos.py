@@ -17,13 +17,14 @@ if TYPE_CHECKING:  # Jobs without images do not import Pillow.
 MAX_PIXELS = 2**26
 # Pillow reads others too, some of them by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_HEIC = rb"....ftyp(hei|hev|mif1)"
 # With HEIC's, so that it is refused by name.
 _SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0{4}|....ftyp(avi|hei|hev|mif1)",
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0{4}|....ftypavi|" + _HEIC,
     re.DOTALL,
 )
 _OTHER_FILES = {
-    rb"....ftyp(hei|hev|mif1)": "it is HEIC, which is not read. Convert it to JPEG",
+    _HEIC: "it is HEIC, which is not read. Convert it to JPEG",
     rb"%PDF-": "it is a PDF. Save each page as an image",
     rb"version https://git-lfs": "it is a Git LFS pointer, not the image itself. Run `git lfs pull`",
     rb"\Z": "it is empty",
