@@ -18,9 +18,6 @@ from edtrainer.kernels.masks import Lookahead, Mask, Packing, Tree, is_visible
 from edtrainer.kernels.sinks import for_each_token, sink_gradient, with_sinks
 from edtrainer.kernels.softcap import capped, through_cap
 
-BLOCK = 128
-# Branches are short, and smaller blocks skip more of them.
-TREE_BLOCK = 64
 # Remat presets keep the tensors of this name, so that the backward pass need not run the forward kernel.
 RESIDUALS = "attention_residuals"
 _HIDDEN = -1e30  # Finite, so that a block with no visible key gives no NaN.
@@ -54,7 +51,7 @@ def blockwise_attention(
     kv_heads = key.shape[2]
     tokens = rows * length
     packing, last = packing if isinstance(packing, Lookahead) else (packing, None)
-    block = min(block or (TREE_BLOCK if isinstance(packing, Tree) else BLOCK), length)
+    block = min(block or _block_size(packing, length), length)
     padding = -tokens % block
 
     def to_blocks(array: Array) -> Array:
@@ -71,6 +68,13 @@ def blockwise_attention(
     out = _attend(to_blocks(query), to_blocks(key), to_blocks(value), mask, sinks, softcap)
     out = out.reshape(len(out), heads, block, -1).swapaxes(1, 2)
     return out.reshape(tokens + padding, -1)[:tokens].reshape(rows, length, heads, -1)
+
+
+def _block_size(packing: Packing, length: int) -> int:
+    """Smaller blocks skip more around short examples and branches. Larger ones keep more cores busy."""
+    if isinstance(packing, Tree):
+        return 64
+    return 128 if length < 2048 else 256
 
 
 def _in_blocks(mask: Mask, block: int) -> _Blocks:
