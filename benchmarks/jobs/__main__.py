@@ -24,7 +24,7 @@ from benchmarks.jobs.timing import Failed
 from benchmarks.jobs.workspace import DEFAULT_FOLDER, Workspace
 
 # A virtual machine gives freed memory back within seconds. Sooner, the next contender would find it warm.
-_PAUSE_S = 2
+_PAUSE_S = 6
 
 
 def time_row(row: str, size: str, arguments: argparse.Namespace) -> dict[str, Any]:
