@@ -80,7 +80,10 @@ def image_of_part(part: dict[str, Any], field: str) -> GivenImage | None:
         is_image |= part["type"] in _PART_TYPES
     else:
         is_image |= "text" not in part and ("image" in part or "image_url" in part)
-    return GivenImage(_unwrapped(part, field), field) if is_image else None
+    if not is_image:
+        return None
+    index = part.get("index")
+    return GivenImage(_unwrapped(part, field), field, index if isinstance(index, int) else 0)
 
 
 def with_images(turns: list[Message], images: Sequence[GivenImage] | None) -> list[Message]:
@@ -106,7 +109,7 @@ def with_images(turns: list[Message], images: Sequence[GivenImage] | None) -> li
             f"the places for images in its turns ({MARK}, or a part of type image) number {unfilled}, "
             f"and its images {len(images)}"
         )
-    waiting = iter(images)
+    waiting = iter(_as_asked_for(images, places))
     filled = ([next(waiting) if image.value is None else image for image in own] for own in places)
     return [turn | {"images": own} if own else turn for turn, own in zip(turns, filled, strict=True)]
 
@@ -133,6 +136,15 @@ def _places(turn: Message, number: int, row_has_field: bool) -> list[GivenImage]
     if own and marks != len(own):
         raise BadRow(f"the places for images in turn {number} number {marks}, and its images {len(own)}")
     return own or [GivenImage(None, "")] * (marks if row_has_field else 0)
+
+
+def _as_asked_for(images: Sequence[GivenImage], places: list[list[GivenImage]]) -> list[GivenImage]:
+    """Order a row's images by the `index` of its empty places. If one repeats, each turn counts anew."""
+    asked = [(turn, place.index) for turn, own in enumerate(places) for place in own if place.value is None]
+    if len({index for _, index in asked}) == len(asked):
+        asked = [(0, index) for _, index in asked]
+    taken = dict(zip(sorted(range(len(asked)), key=asked.__getitem__), images, strict=False))
+    return [taken[place] for place in range(len(asked))]
 
 
 def _from_cell(text: str) -> Any:

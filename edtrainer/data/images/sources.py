@@ -30,6 +30,7 @@ class GivenImage:
     # A path, a URL or the file's content. None for a part that only marks the place of one of the row's.
     value: str | bytes | None
     field: str = dataclasses.field(compare=False)
+    index: int = dataclasses.field(default=0, compare=False)  # Which of the row's images a place asks for.
 
 
 def is_inline(given: str | bytes) -> bool:

@@ -79,6 +79,25 @@ def test_every_spelling_gives_the_same_example(prepare, photo):
         check_is_the_one_example(prepare([row]))
 
 
+@pytest.mark.parametrize(
+    ("indexes", "widths"),
+    [
+        ([[None, None], [None]], [8, 12, 16]),
+        ([[2, 0], [1]], [16, 8, 12]),
+        ([[3, 1], [2]], [16, 8, 12]),
+        ([[1, 0], [0]], [12, 8, 16]),
+    ],
+)
+def test_a_part_takes_the_image_at_its_index(prepare, tmp_path, indexes, widths):
+    names = [f"{width}.png" for width in sorted(widths)]
+    for width in widths:
+        noise(8, width).save(tmp_path / f"{width}.png")
+    chats = [chat([{"type": "image", "text": None, "index": index} for index in own]) for own in indexes]
+    row = {"messages": [turn for each in chats for turn in each["messages"]], "images": names}
+    [example] = prepare([row]).iter_examples()
+    assert [image["width"] for image in example["images"]] == widths
+
+
 def test_tables_give_it_too(prepare, photo, tmp_path):
     (table := tmp_path / "rows.csv").write_text(f"scan,question,answer\na.png,{ASKED},{ANSWER}\n")
     check_is_the_one_example(prepare(table, columns={"images": "scan"}))
